@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test test-quick test-gpu lint
+
+run: .venv/.installed
+	@$(BIN)/python run_offline.py $(ARGS)
+
+test: lint
+	$(BIN)/pytest
+
+test-quick: .venv/.installed-test
+	$(BIN)/pytest -m "not processes and not hub"
+
+# Uses the Python at hand and installs nothing: a GPU machine has its own build of torch, and maybe no network.
+test-gpu:
+	$(PYTHON) -m pytest tests/gpu -m gpu
+
+lint: .venv/.installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: setup.cfg constraints.txt | $(BIN)/python
+	$(BIN)/pip install -q -c constraints.txt -e . >&2
+	@touch $@
+
+.venv/.installed-test: setup.cfg constraints.txt | $(BIN)/python
+	$(BIN)/pip install -q -c constraints.txt -e ".[test,plot]"
+	@touch $@ .venv/.installed

@@ -1,0 +1,31 @@
+"""minidist: a small, complete LLM inference engine in plain PyTorch.
+
+The names in `__all__` are the public Python API. Everything else is internal and may change.
+Importing this package imports neither torch nor transformers, so that workers and `--help` start quickly.
+"""
+
+from minidist.errors import EngineError
+from minidist.llm import LLM
+from minidist.model.spec import ModelSpec, WeightNames
+from minidist.outputs import CompletionOutput, Delta, Logprob, RequestOutput, Stats, WorkerInfo
+from minidist.plugins import register_architecture, register_logits_processor, register_scheduling_policy
+from minidist.sampling_params import SamplingParams
+from minidist.version import VERSION
+
+__version__ = VERSION
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Delta",
+    "EngineError",
+    "Logprob",
+    "ModelSpec",
+    "RequestOutput",
+    "SamplingParams",
+    "Stats",
+    "WeightNames",
+    "WorkerInfo",
+    "register_architecture",
+    "register_logits_processor",
+    "register_scheduling_policy",
+]

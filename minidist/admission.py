@@ -1,0 +1,94 @@
+"""Turns a caller's prompt into a request, or refuses it. Whatever gets past here can finish."""
+
+import hashlib
+import itertools
+import secrets
+from array import array
+from collections import abc
+from typing import Any
+
+from minidist.config import EngineOptions
+from minidist.declarations import check_names, refuse
+from minidist.errors import InvalidArgument
+from minidist.generation import Generation
+from minidist.plugins import LOGITS_PROCESSORS
+from minidist.sampling_params import SamplingParams
+from minidist.scheduling.sequence import Sequence
+from minidist.text.tokenizer import Conversation, Tokenizer
+
+Prompt = str | abc.Sequence[int]
+
+
+class Admission:
+    def __init__(self, tokenizer: Tokenizer, options: EngineOptions, vocab_size: int, context: int, why: str) -> None:
+        """`why` says what limits the context, and how to raise it."""
+        self.tokenizer = tokenizer
+        self.vocab_size = vocab_size
+        self.context = context
+        self._why = why
+        self._share_prefixes = options.enable_prefix_caching
+        self._seed = secrets.randbits(64) if options.seed is None else options.seed
+        self._ids = itertools.count()
+
+    def prompt(self, prompt: Prompt, params: SamplingParams, embed: bool = False) -> Generation:
+        if isinstance(prompt, str):
+            return self._request(prompt, self._encode(prompt, add_special_tokens=True), params, embed)
+        if not isinstance(prompt, list | tuple | range | array):
+            raise refuse("prompt", "a string or a list of token ids", prompt)
+        return self._request(None, prompt, params, embed)
+
+    def chat(self, messages: Conversation, params: SamplingParams) -> Generation:
+        text = self.tokenizer.render_chat(messages)
+        return self._request(text, self._encode(text, add_special_tokens=False), params, embed=False)
+
+    def check_ids(self, name: str, token_ids: abc.Iterable[Any]) -> None:
+        for token in token_ids:
+            if isinstance(token, bool) or not hasattr(token, "__index__") or not 0 <= token < self.vocab_size:
+                raise refuse(name, f"made of token ids from 0 to {self.vocab_size - 1:,}", token)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if not text:
+            return []
+        # No token covers more text than the longest in the vocabulary, so a huge prompt need not be tokenized.
+        if len(text) > self.context * self.tokenizer.longest_token > 0:
+            raise self._too_long(f"{len(text):,} characters")
+        return self.tokenizer.encode(text, add_special_tokens)
+
+    def _request(self, text: str | None, ids: abc.Sequence[int], params: SamplingParams, embed: bool) -> Generation:
+        self._check(ids, params)
+        request_id = next(self._ids)
+        seed = (self._seed, request_id) if params.seed is None else params.seed
+        eos_ids = () if params.ignore_eos else self.tokenizer.eos_ids
+        sequences = [
+            Sequence(
+                request_id=str(request_id),
+                index=index,
+                token_ids=array("i", ids),
+                params=params,
+                max_len=self.context if params.max_tokens is None else min(len(ids) + params.max_tokens, self.context),
+                stop_ids=tuple({*eos_ids, *(params.stop_token_ids or ())}),
+                seed=int.from_bytes(hashlib.blake2b(repr((seed, index)).encode(), digest_size=8).digest()),
+                # With caching off, a request's own choices still share their prompt.
+                salt=b"" if self._share_prefixes else str(request_id).encode(),
+                embed=embed,
+            )
+            for index in range(params.n)
+        ]
+        return Generation(text, sequences, self.tokenizer)
+
+    def _check(self, ids: abc.Sequence[int], params: SamplingParams) -> None:
+        if not isinstance(params, SamplingParams):
+            raise refuse("sampling_params", "a SamplingParams", params)
+        if not ids:
+            raise InvalidArgument("The prompt is empty. Give at least one token.", "prompt")
+        if len(ids) + (params.max_tokens != 0) > self.context:
+            raise self._too_long(f"{len(ids):,} tokens" + (" and needs room for one more" if params.max_tokens else ""))
+        self.check_ids("prompt", ids)
+        self.check_ids("logit_bias", params.logit_bias or ())
+        self.check_ids("stop_token_ids", params.stop_token_ids or ())
+        check_names(params.logits_processors or (), LOGITS_PROCESSORS, "logits processor")
+        if params.stop:
+            self.tokenizer.require()
+
+    def _too_long(self, size: str) -> InvalidArgument:
+        return InvalidArgument(f"The prompt has {size}, but {self._why}.", "prompt")

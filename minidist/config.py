@@ -1,0 +1,131 @@
+"""The engine's options. Each is a keyword of `LLM` and, with dashes, a flag of `minidist run` and `minidist serve`."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from minidist.declarations import check_fields, option, refuse
+from minidist.errors import InvalidArgument
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Role = Literal["both", "prefill", "decode"]
+
+
+@dataclass(frozen=True)
+class ReplicaLayout:
+    """One copy of the model: `pp` stages of `tp` ranks each."""
+
+    role: Role = "both"
+    tp: int = 1
+    pp: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.tp * self.pp
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    device: str = option("auto", str, "Where the model runs. Auto is CUDA if present.", choices=("auto", "cpu", "cuda"))
+    dtype: str = option(
+        "auto",
+        str,
+        "Type of weights and activations. Auto is the fastest that the hardware runs natively.",
+        choices=("auto", "float32", "bfloat16", "float16"),
+    )
+    quantization: str | None = option(None, str, "Convert weights to 8 bits while loading.", choices=("int8", "fp8"))
+    kv_cache_dtype: str = option("auto", str, "Type of the KV cache. Auto is the model's.", choices=("auto", "fp8"))
+    load_format: str = option("auto", str, "Dummy makes random weights from the config.", choices=("auto", "dummy"))
+    max_model_len: int | None = option(None, int, "Context limit. Default: the model's or the pool's, if less.", low=2)
+    max_num_seqs: int = option(256, int, "Most sequences that a replica runs at once.", low=1)
+    max_num_batched_tokens: int = option(1024, int, "Most tokens in one step. Longer prompts are chunked.", low=1)
+    block_size: int | None = option(None, int, "Tokens in a block, a power of two. Default: CPU 64, CUDA 16.", low=4)
+    gpu_memory_utilization: float = option(0.9, float, "Share of a GPU's memory to fill.", low=0.01, high=1)
+    kv_cache_size: str | float | None = option(
+        None, object, "Each rank's KV pool, such as 2GiB or 512MB; a bare number is GiB. Default on a CPU: up to 4GiB."
+    )
+    num_device_blocks: int | None = option(None, int, "The KV pool's size in blocks.", low=1)
+    swap_space: str | float | None = option(
+        None, object, "Each rank's host pool; a bare number is GiB, and 0 turns swap off. Default: up to 2GiB."
+    )
+    num_cpu_blocks: int | None = option(None, int, "The host pool's size in blocks. 0 turns swap off.", low=0)
+    enable_prefix_caching: bool = option(True, bool, "Reuse the KV blocks of prompts that begin alike.")
+    tensor_parallel_size: int = option(1, int, "Ranks that share each layer.", low=1)
+    pipeline_parallel_size: int = option(1, int, "Stages that the layers are divided into.", low=1)
+    data_parallel_size: int = option(1, int, "Copies of the model.", low=1, high=1024)
+    prefill: str | None = option(None, str, "Layout of a split's prefill side, such as tp=2,pp=1,dp=2.")
+    decode: str | None = option(None, str, "Layout of a split's decode side. A missing key or side is 1.")
+    listen: str | None = option(None, str, "HOST:PORT. Start no workers, and wait for them to join there.")
+    join_timeout: float = option(1800.0, float, "Seconds to wait for workers to join at start-up.", low=0.1)
+    step_timeout: float = option(60.0, float, "Seconds without progress after which a rank counts as hung.", low=0.5)
+    worker_processes: bool = option(
+        False, bool, "Run even a single rank in a process of its own, watched and restarted."
+    )
+    enforce_eager: bool = option(False, bool, "Never use CUDA graphs.")
+    seed: int | None = option(None, int, "Seeds the requests that bring no seed of their own.")
+    plugins: Sequence[str] = option((), list, "Modules that the driver and every worker import first.")
+    scheduling_policy: str = option("fcfs", str, "fcfs, or a name that a plugin registered.")
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if self.block_size and self.block_size & (self.block_size - 1):
+            raise refuse("block_size", "a power of two", self.block_size)
+        plugins = [self.plugins] if isinstance(self.plugins, str) else self.plugins or ()
+        if not isinstance(plugins, list | tuple) or not all(isinstance(name, str) for name in plugins):
+            raise refuse("plugins", "a list of module names", self.plugins)
+        object.__setattr__(self, "plugins", tuple(plugins))
+        for size, blocks in (("kv_cache_size", "num_device_blocks"), ("swap_space", "num_cpu_blocks")):
+            if getattr(self, size) is not None:
+                parse_size(size, getattr(self, size))
+                if getattr(self, blocks) is not None:
+                    raise InvalidArgument(f"{size} and {blocks} both size the same pool. Give only one.", size)
+        if self.listen is not None:
+            parse_address("listen", self.listen)
+        self.replicas()
+
+    def replicas(self) -> list[ReplicaLayout]:
+        """Every replica that the options ask for, prefill replicas first."""
+        tp, pp, dp = self.tensor_parallel_size, self.pipeline_parallel_size, self.data_parallel_size
+        if self.prefill is None and self.decode is None:
+            return [ReplicaLayout("both", tp, pp)] * dp
+        if tp * pp * dp > 1:
+            raise InvalidArgument(
+                "A split takes its sizes from prefill and decode, such as prefill='tp=2,dp=2'. "
+                "Drop tensor_parallel_size, pipeline_parallel_size and data_parallel_size."
+            )
+        return _parse_side("prefill", self.prefill) + _parse_side("decode", self.decode)
+
+
+def _parse_side(role: Role, text: str | None) -> list[ReplicaLayout]:
+    sizes: dict[str, int] = {}
+    for part in text.split(",") if text else ():
+        match = re.fullmatch(r"\s*(tp|pp|dp)\s*=\s*([1-9]\d{0,3})\s*", part.lower())
+        if not match or match[1] in sizes:
+            raise refuse(role, "a layout such as 'tp=2,pp=1,dp=2', with each key at most once", text)
+        sizes[match[1]] = int(match[2])
+    return [ReplicaLayout(role, sizes.get("tp", 1), sizes.get("pp", 1))] * sizes.get("dp", 1)
+
+
+def parse_address(name: str, text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise refuse(name, "HOST:PORT, such as 10.0.0.1:7000", text)
+    return host.strip("[]"), int(port)
+
+
+def parse_size(name: str, size: str | float) -> int:
+    """Bytes in "512MB" or "2GiB". A bare number is GiB."""
+    match = re.fullmatch(r"\s*(\d+\.?\d*(?:e-?\d\d?)?|\.\d+)\s*(?:(b)|([kmgt])(i?)b?)?\s*", str(size).lower())
+    if not match:
+        raise refuse(name, "a size such as '2GiB' or '512MB', or a number of GiB", size)
+    number, in_bytes, prefix, binary = match.groups()
+    unit = 1 if in_bytes else (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1) if prefix else 2**30
+    return int(float(number) * unit)
+
+
+def format_size(size: float) -> str:
+    for unit, scale in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size:.0f} B"

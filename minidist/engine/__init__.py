@@ -1,0 +1,1 @@
+"""Runs the replicas: routing, hand-over, and starting, watching and restarting workers. No tensors, no text."""

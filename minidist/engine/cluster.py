@@ -1,0 +1,248 @@
+"""Runs the replicas as processes, here or on other hosts: starts them, watches them, and starts them again.
+
+A replica lives and dies whole, since one lost rank breaks its process groups for good. Everything here happens on
+the engine's thread; the links' threads only post to it.
+"""
+
+import logging
+import secrets
+import socket
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from minidist.engine import handover
+from minidist.engine.dispatcher import Dispatcher, RunStep, Transfer
+from minidist.engine.gate import Gate
+from minidist.engine.placement import Slot, place
+from minidist.engine.replica import Rank, Replica
+from minidist.engine.report import Member, check_agreement
+from minidist.errors import EngineError, InvalidArgument
+from minidist.launcher import Launcher
+from minidist.link import Link
+from minidist.messages import Assignment, Dismiss, Failure, Heartbeat, Join, Ready, Received, StepResult
+
+log = logging.getLogger(__name__)
+MAX_FAILED_RESTARTS = 3
+SETTLE_SECONDS = 1.0  # After enough workers have joined, wait this long for more: they may allow a better placement.
+
+
+@dataclass
+class Pull:
+    transfer: Transfer
+    attempt: int
+    awaited: int  # Decode ranks that have yet to report.
+    error: str | None = None
+
+
+class Cluster:
+    def __init__(self, base: Assignment, folder: Path, dispatcher: Dispatcher, post: Callable[..., None]) -> None:
+        self.options, self.dispatcher = base.options, dispatcher
+        self.replicas = [Replica(index, layout) for index, layout in enumerate(dispatcher.layouts)]
+        self.serving = False  # Until then any failure is final: it would only happen again.
+        self._base, self._post = base, post
+        self._now = self._joined_at = 0.0
+        self._slots: list[Slot] = []
+        self._ranks: dict[Link, Rank] = {}
+        self._pulls: dict[int, Pull] = {}
+        self._attempts: Counter[tuple[int, int]] = Counter()  # Failed hand-overs between each two replicas.
+        self._first_ready: dict[tuple[int, int], Ready] = {}
+        self._gate = Gate(base.model, folder, self.options, lambda *event: post(partial(self._on_message, *event)))
+
+    def start(self) -> None:
+        self._base = replace(self._base, store_port=self._gate.open_store())
+        if self.options.listen is None:
+            launcher = partial(Launcher, self._gate.host, self._gate.port, self._gate.key, self._base.model)
+            self._slots = [Slot(socket.gethostname(), index, launcher()) for index in range(self._size)]
+        else:
+            log.info("Start %d workers with: python -m minidist.worker --join %s", self._size, self.options.listen)
+
+    def close(self) -> None:
+        for slot in self._slots:
+            if isinstance(slot.keeper, Link):
+                slot.keeper.send(Dismiss())
+            else:
+                slot.launch(None)
+        self._gate.close()
+        self.replicas = []
+
+    def members(self) -> list[Member]:
+        ranks = [rank for replica in self.replicas if replica.state == "up" for rank in replica.ranks]
+        return [Member(r.replica, r.assignment, r.slot.host, r.pid, r.ready) for r in ranks if r.ready]
+
+    def awaited(self) -> str:
+        late = [str(rank) for replica in self.replicas for rank in replica.ranks if not rank.ready]
+        if late:
+            return f"{', '.join(late)} to load"
+        hosts = ", ".join(f"{count} on {host}" for host, count in Counter(s.host for s in self._slots).items())
+        return (
+            f"{max(0, self._size - len(self._slots))} more of {self._size} workers to join (so far: {hosts or 'none'})"
+        )
+
+    @property
+    def _size(self) -> int:
+        return sum(replica.layout.size for replica in self.replicas)
+
+    # ---- Work
+
+    def run(self, work: RunStep | Transfer) -> None:
+        orders: list[tuple[Rank, Any]]
+        if isinstance(work, RunStep):
+            orders = [(rank, work.plan) for rank in self.replicas[work.replica].ranks]
+        elif not work.target_blocks:  # The decode replica had it all in its cache.
+            self.dispatcher.transfer_done(work.id, succeeded=True)
+            self._post(lambda: None)  # Go round again, to schedule it.
+            return
+        else:
+            source, target = self.replicas[work.source], self.replicas[work.target]
+            pull = self._pulls[work.id] = Pull(work, self._attempts[work.source, work.target], len(target.ranks))
+            orders = list(handover.orders(work, source, target, pull.attempt))
+        for rank, order in orders:
+            assert rank.link is not None
+            rank.link.send(order)
+
+    def _on_message(self, link: Link, message: Any) -> None:
+        if isinstance(message, Join):
+            self._on_join(link, message)
+        elif rank := self._ranks.get(link):
+            self._on_rank_message(rank, self.replicas[rank.replica], message)
+        elif slot := next((slot for slot in self._slots if slot.keeper is link), None):
+            self._slots.remove(slot)  # All that a supervisor's link ever says is that it has ended.
+            log.warning("Lost a worker's supervisor on %s.", slot.host)
+            for rank in [rank for replica in self.replicas for rank in replica.ranks if rank.slot is slot]:
+                self._fail(self.replicas[rank.replica], f"{rank} lost its link to the driver")
+
+    def _on_rank_message(self, rank: Rank, replica: Replica, message: Any) -> None:
+        rank.heard_at = self._now
+        if isinstance(message, StepResult):
+            replica.moved_at = self._now
+            self.dispatcher.step_done(replica.index, message)
+        elif isinstance(message, Heartbeat):
+            replica.on_heartbeat(rank, message, self._now)
+        elif isinstance(message, Received):
+            self._on_received(message)
+        elif isinstance(message, Ready):
+            self._on_ready(rank, replica, message)
+        elif isinstance(message, Failure):
+            self._fail(replica, f"{rank} failed: {message.cause}", message.bad_argument)
+        else:
+            self._fail(replica, f"{rank} {rank.slot.exit_cause() or 'died, or lost its link to the driver'}")
+
+    def _on_received(self, report: Received) -> None:
+        pull = self._pulls[report.transfer_id]
+        pull.awaited, pull.error = pull.awaited - 1, pull.error or report.error
+        if pull.awaited:
+            return
+        transfer = self._pulls.pop(report.transfer_id).transfer
+        if pull.error:
+            cause = f"A hand-over from replica {transfer.source} to replica {transfer.target} failed: {pull.error}"
+            if not self.serving:
+                raise EngineError(cause)
+            log.warning("%s. The request goes on by recompute.", cause)
+            pair = transfer.source, transfer.target
+            self._attempts[pair] = max(self._attempts[pair], pull.attempt + 1)
+        self.dispatcher.transfer_done(transfer.id, succeeded=not pull.error)
+
+    # ---- Starting
+
+    def _on_join(self, link: Link, join: Join) -> None:
+        if join.ticket is None:
+            taken = {slot.index for slot in self._slots if slot.host == link.peer_host}
+            self._slots.append(Slot(link.peer_host, min(set(range(len(taken) + 1)) - taken), link))
+            self._joined_at = self._now
+            log.info("A worker on %s joined (%d here, %d needed).", link.peer_host, len(self._slots), self._size)
+        elif rank := next((r for replica in self.replicas for r in replica.ranks if r.ticket == join.ticket), None):
+            rank.link, rank.pid, self._ranks[link] = link, join.pid, rank
+            link.send(rank.assignment)
+        else:
+            link.close()  # It was launched for an epoch that has since failed.
+
+    def _launch_unplaced(self) -> None:
+        """At first all replicas are placed together. Later, each goes as soon as there are slots for it."""
+        unplaced = [replica for replica in self.replicas if replica.state == "unplaced"]
+        if not unplaced or (self.options.listen and not self.serving and self._now < self._joined_at + SETTLE_SECONDS):
+            return
+        for batch in [[replica] for replica in unplaced] if self.serving else [unplaced]:
+            used = [rank.slot for replica in self.replicas for rank in replica.ranks]
+            free = [slot for slot in self._slots if slot not in used]
+            if len(free) >= sum(replica.layout.size for replica in batch):
+                placement = place([replica.layout for replica in batch], free)
+                crowd = Counter(slot.host for slots in (used, *placement) for slot in slots)
+                for replica, slots in zip(batch, placement, strict=True):
+                    self._launch(replica, slots, crowd)
+
+    def _launch(self, replica: Replica, slots: list[Slot], crowd: Counter[str]) -> None:
+        replica.state, replica.epoch, replica.moved_at = "starting", replica.epoch + 1, self._now
+        base = replace(self._base, layout=replica.layout, group=f"{replica.index}/{replica.epoch}")
+        for number, slot in enumerate(slots):
+            assignment = replace(base, rank=number, local_rank=slot.index, local_size=crowd[slot.host])
+            if first := self._first_ready.get((replica.index, number)):  # What was admitted must still fit.
+                pool: dict[str, Any] = {"kv_cache_size": None, "num_device_blocks": first.device_blocks}
+                assignment = replace(assignment, options=replace(self.options, **pool))
+            replica.ranks.append(Rank(replica.index, assignment, slot, secrets.token_hex(8), heard_at=self._now))
+            slot.launch(replica.ranks[-1].ticket)
+
+    def _on_ready(self, rank: Rank, replica: Replica, ready: Ready) -> None:
+        if mismatch := check_agreement(ready, next(iter(self._first_ready.values()), ready)):
+            self._fail(replica, f"{rank} {mismatch}", bad_argument=True)
+            return
+        rank.ready = ready
+        self._first_ready.setdefault((replica.index, rank.assignment.rank), ready)
+        reports = [rank.ready for rank in replica.ranks if rank.ready]
+        if len(reports) == len(replica.ranks):
+            replica.state, replica.failed_starts, replica.moved_at = "up", 0, self._now
+            pools = min(r.device_blocks for r in reports), min(r.cpu_blocks for r in reports)
+            self.dispatcher.replica_up(replica.index, ready.block_size, *pools)
+            if self.serving:
+                log.info("Replica %d is back.", replica.index)
+
+    # ---- Watching
+
+    def watch(self, elapsed: float) -> None:
+        # Time for which the driver itself was held up or suspended is no rank's fault.
+        self._now += min(elapsed, 0.5)
+        for replica in self.replicas:
+            scheduler = self.dispatcher.schedulers.get(replica.index)
+            has_work = bool(scheduler and scheduler.in_flight)
+            if replica.ranks and (cause := replica.diagnose(self._now, self.options.step_timeout, has_work)):
+                self._fail(replica, cause)
+        self._launch_unplaced()
+        if self.serving:
+            self._check_hope()
+        elif self._now > self.options.join_timeout and not self.replicas[0].ranks:
+            raise EngineError(f"Waited {self.options.join_timeout:g} s (join_timeout) for {self.awaited()}.")
+
+    def _fail(self, replica: Replica, cause: str, bad_argument: bool = False) -> None:
+        if not self.serving:
+            raise (InvalidArgument if bad_argument else EngineError)(f"The engine could not start: {cause}")
+        if replica.state == "up":
+            self._pulls = {id_: pull for id_, pull in self._pulls.items() if pull.transfer.target != replica.index}
+            self.dispatcher.replica_down(replica.index, cause)
+            self.dispatcher.counters.restarts += 1
+        else:
+            replica.failed_starts += 1
+        replica.state = "abandoned" if replica.failed_starts >= MAX_FAILED_RESTARTS else "unplaced"
+        replica.last_failure, replica.moved_at = cause, self._now
+        log.error(
+            "%s. %s replica %d.", cause, "Restarting" if replica.state == "unplaced" else "Giving up on", replica.index
+        )
+        ranks, replica.ranks = replica.ranks, []
+        for rank in ranks:
+            rank.slot.launch(None)
+            if rank.link:
+                del self._ranks[rank.link]
+                rank.link.close()
+
+    def _check_hope(self) -> None:
+        """Give up once some phase of a request has no replica left, nor one on its way back."""
+        for role in {replica.layout.role for replica in self.replicas}:
+            peers = [replica for replica in self.replicas if replica.layout.role == role]
+            last = max(peers, key=lambda replica: replica.moved_at)
+            if all(replica.state == "abandoned" for replica in peers):
+                raise EngineError(f"Restarting failed {MAX_FAILED_RESTARTS} times in a row. Last: {last.last_failure}")
+            overdue = self._now - last.moved_at > self.options.step_timeout
+            if overdue and self.dispatcher.homes and not any(replica.ranks for replica in peers):
+                raise EngineError(f"{last.last_failure}, and no worker has joined in its place.")

@@ -1,0 +1,202 @@
+"""The engine's loop. One thread owns all scheduling state; every other thread posts a function to its inbox."""
+
+import logging
+import queue
+import threading
+import time
+from array import array
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Protocol
+
+from minidist.config import EngineOptions
+from minidist.engine.cluster import Cluster
+from minidist.engine.dispatcher import Dispatcher, Listener
+from minidist.engine.in_process import InProcess
+from minidist.engine.report import context_limit, log_members
+from minidist.errors import EngineError, InvalidArgument
+from minidist.messages import Assignment
+from minidist.model.files import locate
+from minidist.model.sharding import check_layout
+from minidist.model.spec import ModelSpec
+from minidist.outputs import Logprobs, Stats
+from minidist.pulse import Pulse
+from minidist.sampling_params import SamplingParams
+from minidist.scheduling.sequence import Sequence
+
+log = logging.getLogger(__name__)
+TICK = 0.1  # The longest that the loop sleeps between looks at the workers' health.
+REMINDER_SECONDS = 5.0
+
+
+class Request(Listener, Protocol):
+    sequences: list[Sequence]
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Whether it has ended."""
+
+
+class Engine:
+    def __init__(self, model: str, folder: Path, spec: ModelSpec, options: EngineOptions) -> None:
+        """Returns once a request has passed through the whole layout."""
+        _check_fit(spec, options)
+        if options.listen is None:
+            folder = locate(model, weights=options.load_format != "dummy")  # Download once, not in every worker.
+        self.dispatcher = Dispatcher(options, time.monotonic)
+        self.failure: EngineError | None = None
+        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._lock = threading.Lock()  # Between submitting and failing, so that no request falls in between.
+        self._arriving: list[Request] = []
+        self._pulse = Pulse()
+        self._looked_at = time.monotonic()
+
+        base = Assignment(model if options.listen else str(folder), spec, options)
+        self.workers: Cluster | InProcess
+        if options.listen or options.worker_processes or sum(layout.size for layout in self.dispatcher.layouts) > 1:
+            self.workers = Cluster(base, folder, self.dispatcher, self._inbox.put)
+        else:
+            self.workers = InProcess(base, self.dispatcher, self._inbox.put, self._pulse)
+        started: Future[tuple[int, str]] = Future()
+        self._thread = threading.Thread(target=self._run, args=[started], name="minidist-engine", daemon=True)
+        self._thread.start()
+        try:
+            self.context_limit = started.result()
+        except BaseException:
+            self.close()
+            raise
+
+    # ---- Any thread
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        with self._lock:
+            if self.failure:
+                raise EngineError(str(self.failure))
+            self._arriving.extend(requests)
+        self._inbox.put(self._take_arrivals)
+
+    def abort(self, requests: Iterable[Request], wait: bool = True) -> None:
+        """End those that have not ended. One that is in a step ends when the step returns."""
+        live = [request for request in requests if not request.wait(0)]
+        if live:
+            self._inbox.put(lambda: [self.dispatcher.abort(seq) for request in live for seq in request.sequences])
+        deadline = time.monotonic() + self.dispatcher.options.step_timeout
+        for request in live if wait and threading.current_thread() is not self._thread else ():
+            request.wait(max(0, deadline - time.monotonic()))
+
+    def stats(self) -> Stats:
+        with self._lock:
+            stats = self.dispatcher.stats()
+            stats.waiting += sum(len(request.sequences) for request in self._arriving)
+        stats.workers = [member.info for member in self.workers.members()]
+        return stats
+
+    @property
+    def healthy(self) -> bool:
+        """Whether a request that came now could run: each role has a replica that is up."""
+        layouts = self.dispatcher.layouts
+        up = {layouts[replica].role for replica in list(self.dispatcher.schedulers)}
+        return self.failure is None and up == {layout.role for layout in layouts}
+
+    def close(self) -> None:
+        self._pulse.cancelled = True
+        self._inbox.put(lambda: None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    # ---- The engine's thread
+
+    def _run(self, started: Future[tuple[int, str]]) -> None:
+        try:
+            started.set_result(self._start())
+            while True:
+                self._turn()
+        except BaseException as error:
+            known = isinstance(error, EngineError)
+            failure = EngineError(str(error) if known else f"The engine failed: {type(error).__name__}: {error}")
+            if self._pulse.cancelled:
+                failure = EngineError("The engine was closed.")
+            elif started.done():
+                log.error("%s", failure, exc_info=not known or error.__cause__ is not None)
+            else:
+                failure.__cause__ = error
+            self._end(failure)
+            if not started.done():
+                started.set_exception(error if isinstance(error, InvalidArgument) else failure)
+
+    def _turn(self) -> None:
+        """Take in all that has happened, then start all that can start."""
+        for event in self._events():
+            event()
+        self._pulse.tick()  # Raises once the engine is closed.
+        before, self._looked_at = self._looked_at, time.monotonic()
+        self.workers.watch(self._looked_at - before)
+        for work in list(self.dispatcher.next_work()):
+            self.workers.run(work)
+
+    def _events(self) -> list[Callable[[], object]]:
+        try:
+            first = self._inbox.get(timeout=TICK)
+        except queue.Empty:
+            return []
+        return [first, *(self._inbox.get() for _ in range(self._inbox.qsize()))]
+
+    def _take_arrivals(self) -> None:
+        with self._lock:
+            for request in self._arriving:
+                self.dispatcher.add(request.sequences, request)
+            self._arriving = []
+
+    def _start(self) -> tuple[int, str]:
+        self.workers.start()
+        reminded_at = time.monotonic()
+        while len(self.dispatcher.schedulers) < len(self.dispatcher.layouts):
+            self._turn()
+            if time.monotonic() > reminded_at + REMINDER_SECONDS:
+                log.info("Waiting for %s.", self.workers.awaited())
+                reminded_at = time.monotonic()
+        members = self.workers.members()
+        log_members(members)
+        self._warm_up()
+        self.workers.serving = True
+        limit = context_limit(members)
+        log.info("Ready, with a context of %s tokens.", f"{limit[0]:,}")
+        return limit
+
+    def _warm_up(self) -> None:
+        """Send a request for each replica through the whole path, hand-over included. It leaves nothing in the cache."""
+        for index in range(len(self.dispatcher.layouts)):
+            self.dispatcher.add([Sequence(f"warm-up-{index}", 0, array("i", [0]), SamplingParams(), 3)], _WarmUp())
+        while self.dispatcher.homes:
+            self._turn()
+        vars(self.dispatcher.counters).update(vars(Stats()))
+
+    def _end(self, failure: EngineError) -> None:
+        with self._lock:
+            self.failure = failure
+            requests, self._arriving = [*self._arriving, *self.dispatcher.abandon()], []
+        try:
+            self.workers.close()
+        finally:
+            for request in requests:
+                request.on_failure(failure)
+
+
+class _WarmUp:
+    def on_token(self, seq: Sequence, token_id: int, logprobs: Logprobs | None) -> bool:
+        return False
+
+    def on_finish(self, seq: Sequence) -> None:
+        if seq.error:
+            raise EngineError(f"The warm-up request failed: {seq.error}")
+
+    def on_failure(self, error: EngineError) -> None:
+        """Start-up raises it."""
+
+
+def _check_fit(spec: ModelSpec, options: EngineOptions) -> None:
+    for layout in options.replicas():
+        check_layout(spec, layout)
+    if options.max_model_len and options.max_model_len > spec.max_positions:
+        message = f"max_model_len is {options.max_model_len:,}, but the model's context is {spec.max_positions:,}."
+        raise InvalidArgument(f"{message} Lower it.", "max_model_len")

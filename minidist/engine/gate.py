@@ -1,0 +1,109 @@
+"""The driver's door. Workers and supervisors knock here, and only those with the key, version and checkpoint pass."""
+
+import contextlib
+import logging
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Callable
+from multiprocessing import AuthenticationError
+from pathlib import Path
+from typing import Any
+
+from minidist.config import EngineOptions, parse_address
+from minidist.errors import InvalidArgument
+from minidist.link import Link, cluster_key
+from minidist.messages import Dismiss, Join, Welcome
+from minidist.model.files import fingerprint
+from minidist.version import VERSION
+
+log = logging.getLogger(__name__)
+
+
+class Gate:
+    def __init__(self, model: str, folder: Path, options: EngineOptions, deliver: Callable[[Link, Any], None]) -> None:
+        """`deliver` gets each admitted link's `Join`, then its messages, then None, on that link's own thread."""
+        self.host, port = parse_address("listen", options.listen) if options.listen else ("127.0.0.1", 0)
+        self.key = cluster_key() if options.listen else secrets.token_hex(32)
+        name = os.path.abspath(folder) if os.path.isdir(os.path.expanduser(model)) else model
+        self._welcome = Welcome(name, options.load_format != "dummy", options.step_timeout)
+        self._config, self._weights = fingerprint(folder) if options.listen else (None, None)
+        self._deliver = deliver
+        self._links: set[Link] = set()
+        self._closed = False
+        self._socket = self._listen(port)
+        self.port: int = self._socket.getsockname()[1]
+        self._store: Any = None
+        threading.Thread(target=self._accept, name="minidist-gate", daemon=True).start()
+
+    def open_store(self) -> int:
+        """Start the store through which ranks find each other, and return its port."""
+        from torch.distributed import TCPStore
+
+        listener = self._listen(0)  # Left to itself, a TCPStore listens on every interface.
+        port: int = listener.getsockname()[1]
+        self._store = TCPStore(
+            self.host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        return port
+
+    def close(self) -> None:
+        self._closed, self._store = True, None
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+        for link in list(self._links):
+            link.close()
+
+    def _listen(self, port: int) -> socket.socket:
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        try:
+            return socket.create_server((self.host, port), family=family, backlog=1024)
+        except OSError as error:
+            message = f"Cannot listen on {self.host}:{port}: {error.strerror}. Choose another address or port."
+            raise InvalidArgument(message, "listen") from None
+
+    def _accept(self) -> None:
+        while not self._closed:
+            with contextlib.suppress(OSError):
+                threading.Thread(target=self._attend, args=self._socket.accept(), daemon=True).start()
+
+    def _attend(self, sock: socket.socket, address: tuple[str, int]) -> None:
+        try:
+            link = Link(sock, self.key, accepted=True)
+        except (AuthenticationError, AssertionError, OSError, EOFError):
+            log.warning("Refused a connection from %s: it did not show the cluster key.", address[0])
+            return
+        self._links.add(link)
+        try:
+            link.give_up_after(self._welcome.step_timeout)
+            join = link.receive()
+            if join is None or self._closed:
+                return
+            if refusal := self._check(link, join):
+                log.warning("Refused a worker on %s: %s", link.peer_host, refusal)
+                link.send(Dismiss(refusal))
+                return
+            self._deliver(link, join)
+            link.forward(lambda message: self._deliver(link, message))
+        finally:
+            link.close()
+            self._links.discard(link)
+
+    def _check(self, link: Link, join: Join) -> str | None:
+        if join.version != VERSION:
+            return f"it runs minidist {join.version}, but the driver runs {VERSION}. Install the same version."
+        if join.ticket:
+            return None
+        link.send(self._welcome)
+        theirs = link.receive()
+        if theirs is None:
+            return "it left before showing its checkpoint. Its own log has the reason."
+        config, weights = theirs
+        if config == self._config:  # A driver that has no weights takes the first worker's word.
+            self._weights = self._weights or weights
+        if config != self._config or (self._welcome.needs_weights and weights != self._weights):
+            part = "config differs" if config != self._config else "weights differ"
+            return f"it has another checkpoint: its {part} from the driver's {self._welcome.model}. Copy that one."
+        return None

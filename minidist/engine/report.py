@@ -1,0 +1,62 @@
+"""What start-up learns about the ranks, and says about them."""
+
+import logging
+from typing import NamedTuple
+
+from minidist.config import format_size
+from minidist.messages import Assignment, Ready
+from minidist.model.sharding import Shard
+from minidist.outputs import WorkerInfo
+
+log = logging.getLogger(__name__)
+
+
+class Member(NamedTuple):
+    replica: int
+    assignment: Assignment
+    host: str
+    pid: int
+    ready: Ready
+
+    @property
+    def info(self) -> WorkerInfo:
+        return WorkerInfo(self.replica, self.assignment.layout.role, self.assignment.rank, self.host, self.pid)
+
+
+def check_agreement(ready: Ready, other: Ready) -> str | None:
+    """Each rank resolves "auto" for its own hardware, but KV and activations must mean the same to all."""
+    if (ready.kind, ready.block_size) == (other.kind, other.block_size):
+        return None
+    return f"runs as '{ready.kind}', but another rank as '{other.kind}'. Name one device and one dtype for all"
+
+
+def log_members(members: list[Member]) -> None:
+    rows = [("replica", "role", "rank", "host", "pid", "layers", "weights", "device pool", "host pool")]
+    for replica, assignment, host, pid, ready in members:
+        layers = Shard(assignment.spec, assignment.layout, assignment.rank).layers
+        device_pool, host_pool = (
+            f"{blocks:,} blocks, {format_size(blocks * ready.block_bytes)}, {blocks * ready.block_size:,} tokens"
+            for blocks in (ready.device_blocks, ready.cpu_blocks)
+        )
+        who = str(replica), assignment.layout.role, str(assignment.rank), host, str(pid)
+        rows.append(
+            (*who, f"{layers.start}-{layers.stop - 1}", format_size(ready.weight_bytes), device_pool, host_pool)
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    log.info("Running as %s:\n%s", members[0].ready.kind, table)
+
+
+def context_limit(members: list[Member]) -> tuple[int, str]:
+    """The longest sequence that every replica can hold alone, and what to tell a caller who asks for more."""
+    spec, options = members[0].assignment.spec, members[0].assignment.options
+    pool = min(member.ready.device_blocks * member.ready.block_size for member in members)
+    wanted = options.max_model_len or spec.max_positions
+    if pool < wanted:
+        log.warning(
+            "The context is limited to %s tokens, not %s: the KV cache holds no more.", f"{pool:,}", f"{wanted:,}"
+        )
+        return pool, f"the KV cache holds {pool:,} tokens. Shorten it, or raise --kv-cache-size"
+    if wanted < spec.max_positions:
+        return wanted, f"the context is limited to {wanted:,} tokens. Shorten it, or raise --max-model-len"
+    return wanted, f"the model's context is {wanted:,} tokens. Shorten it"

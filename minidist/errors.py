@@ -1,0 +1,13 @@
+"""The two ways in which a call fails: the caller asked for something wrong, or the engine cannot go on."""
+
+
+class InvalidArgument(ValueError):
+    """A bad argument or an impossible request. Nothing was queued, and the engine goes on."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class EngineError(RuntimeError):
+    """The engine cannot go on. The message names the rank and the cause."""

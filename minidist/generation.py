@@ -1,0 +1,114 @@
+"""A request in progress. The engine's thread writes to it, and the caller's thread reads."""
+
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from minidist.errors import EngineError
+from minidist.outputs import CompletionOutput, Delta, Logprobs, RequestOutput
+from minidist.scheduling.sequence import Sequence
+from minidist.text.detokenizer import Detokenizer
+from minidist.text.tokenizer import Tokenizer
+
+
+class Generation:
+    def __init__(self, prompt: str | None, sequences: list[Sequence], tokenizer: Tokenizer) -> None:
+        first = sequences[0]
+        self.sequences = sequences
+        self.params = first.params
+        choices = [CompletionOutput(s.index, logprobs=None if s.params.logprobs is None else []) for s in sequences]
+        self.output = RequestOutput(first.request_id, prompt, list(first.token_ids), choices, events=first.events)
+        self.on_done: Callable[[Generation], None] = lambda generation: None  # Runs on the engine's thread.
+
+        decode = partial(tokenizer.decode, skip_special_tokens=self.params.skip_special_tokens)
+        stops = self.params.stop or ()
+        self._detokenizers = [Detokenizer(decode, first.token_ids, stops) for _ in sequences]
+        self._changed = threading.Condition()
+        self._done = threading.Event()
+        self._failure: EngineError | None = None
+        self._unread: set[int] = set()
+        self._read = [(0, 0)] * len(sequences)  # The characters and tokens of each choice that deltas have covered.
+
+    # ---- The engine's side
+
+    def on_token(self, seq: Sequence, token_id: int, logprobs: Logprobs | None) -> bool:
+        choice, detokenizer = self.output.outputs[seq.index], self._detokenizers[seq.index]
+        may_stop = seq.num_output_tokens > self.params.min_tokens
+        text = "" if token_id in seq.stop_ids else detokenizer.add(token_id, may_stop)
+        with self._changed:
+            self._note_prompt(seq)
+            choice.text += text
+            choice.token_ids.append(token_id)
+            if choice.logprobs is not None and logprobs is not None:
+                choice.logprobs.append(logprobs)
+            self._unread.add(seq.index)
+            self._changed.notify()
+        return detokenizer.stopped
+
+    def on_finish(self, seq: Sequence) -> None:
+        choice, detokenizer = self.output.outputs[seq.index], self._detokenizers[seq.index]
+        text = detokenizer.flush(may_stop=seq.num_output_tokens > self.params.min_tokens)
+        with self._changed:
+            self._note_prompt(seq)
+            choice.text += text
+            choice.finish_reason, choice.error = "stop" if detokenizer.stopped else seq.finish_reason, seq.error
+            self._unread.add(seq.index)
+            if all(choice.finish_reason for choice in self.output.outputs):
+                self._end()
+            self._changed.notify()
+
+    def on_failure(self, error: EngineError) -> None:
+        with self._changed:
+            if not self.done:
+                self._failure = error
+                self._end()
+                self._changed.notify()
+
+    def _note_prompt(self, seq: Sequence) -> None:
+        if seq.index == 0 and not self.output.outputs[0].token_ids:
+            self.output.num_cached_tokens = seq.num_cached_tokens or 0
+            if self.params.prompt_logprobs is not None:
+                self.output.prompt_logprobs = [None, *seq.prompt_logprobs]
+
+    def _end(self) -> None:
+        self._done.set()
+        self.on_done(self)
+
+    # ---- The caller's side
+
+    @property
+    def done(self) -> bool:
+        return self._done.is_set()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        return self._done.wait(timeout)
+
+    def result(self) -> RequestOutput:
+        self.wait()
+        if self._failure:
+            raise EngineError(str(self._failure))
+        return self.output
+
+    def poll(self, timeout: float | None = None) -> list[Delta] | None:
+        """What is new, waiting up to `timeout` for there to be something. None once all has been read.
+
+        Each choice gives one delta however far behind the reader is, so a slow reader costs no extra memory.
+        """
+        with self._changed:
+            self._changed.wait_for(lambda: self._unread or self.done, timeout)
+            if self.done and not self._unread:
+                self.result()
+                return None
+            unread, self._unread = sorted(self._unread), set()
+            return [self._delta(self.output.outputs[index]) for index in unread]
+
+    def deltas(self) -> Iterator[Delta]:
+        while (deltas := self.poll()) is not None:
+            yield from deltas
+
+    def _delta(self, choice: CompletionOutput) -> Delta:
+        characters, tokens = self._read[choice.index]
+        self._read[choice.index] = len(choice.text), len(choice.token_ids)
+        text, token_ids = choice.text[characters:], choice.token_ids[tokens:]
+        logprobs = None if choice.logprobs is None else choice.logprobs[tokens:]
+        return Delta(choice.index, text, token_ids, logprobs, choice.finish_reason, choice.error)

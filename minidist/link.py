@@ -1,0 +1,86 @@
+"""A connection between the driver and a worker. Both sides prove that they hold the key before anything is unpickled."""
+
+import contextlib
+import os
+import socket
+import struct
+import threading
+from collections.abc import Callable
+from multiprocessing import connection
+from typing import Any
+
+from minidist.errors import InvalidArgument
+
+KEY_VARIABLE = "MINIDIST_CLUSTER_KEY"
+HANDSHAKE_TIMEOUT = 10.0
+
+
+def cluster_key() -> str:
+    key = os.environ.get(KEY_VARIABLE)
+    if not key:
+        raise InvalidArgument(f"Joining across hosts needs a shared secret. Set {KEY_VARIABLE} alike on every host.")
+    return key
+
+
+class Link:
+    def __init__(self, sock: socket.socket, key: str, accepted: bool) -> None:
+        """Raises `AuthenticationError` for a wrong key, and `OSError` or `EOFError` for a broken connection."""
+        self._socket = sock
+        self._connection = connection.Connection(os.dup(sock.fileno()))
+        self._sending = threading.Lock()
+        try:
+            sock.setblocking(True)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self.own_host: str = sock.getsockname()[0]
+            self.peer_host: str = sock.getpeername()[0]
+            self._set_timeout(socket.SO_RCVTIMEO, HANDSHAKE_TIMEOUT)
+            steps = [connection.deliver_challenge, connection.answer_challenge]
+            for step in steps if accepted else reversed(steps):
+                step(self._connection, key.encode())
+            self._set_timeout(socket.SO_RCVTIMEO, 0)
+        except BaseException:
+            self._release()
+            raise
+
+    def give_up_after(self, seconds: float) -> None:
+        """Break the link once the other host has not answered for this long, be the link busy or idle."""
+        self._set_timeout(socket.SO_SNDTIMEO, seconds)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in (("TCP_KEEPIDLE", 1), ("TCP_KEEPINTVL", 1), ("TCP_USER_TIMEOUT", min(seconds, 1e6) * 1000)):
+            if hasattr(socket, name):
+                self._socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), int(value))
+
+    def send(self, message: Any) -> None:
+        """A failure is not raised here. It closes the link, and so reaches whoever receives from it."""
+        try:
+            with self._sending:
+                self._connection.send(message)
+        except OSError:
+            self.close()
+
+    def receive(self) -> Any:
+        """The next message, or None once the link has ended."""
+        try:
+            return self._connection.recv()
+        except (OSError, EOFError):
+            self._release()
+            return None
+
+    def forward(self, deliver: Callable[[Any], None]) -> None:
+        """Hand over every message, and None at the end."""
+        while (message := self.receive()) is not None:
+            deliver(message)
+        deliver(None)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _release(self) -> None:
+        self.close()
+        with self._sending:
+            self._connection.close()
+            self._socket.close()
+
+    def _set_timeout(self, which: int, seconds: float) -> None:
+        self._socket.setsockopt(socket.SOL_SOCKET, which, struct.pack("ll", int(seconds), int(seconds % 1 * 1e6)))

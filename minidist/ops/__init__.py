@@ -1,0 +1,14 @@
+"""Tensor operations. Every tuned or private torch call lives here, beside a plain twin that shows what it computes.
+
+Shapes, throughout the package:
+    T tokens in a step    B sequences          E model width     V vocabulary
+    H query heads         G KV heads           R = H / G         D channels in a head
+    L layers              N blocks in a pool   S slots in a block
+"""
+
+import os
+
+
+def tuned() -> bool:
+    """False when MINIDIST_PLAIN_OPS=1 asks for the plain twins everywhere."""
+    return os.environ.get("MINIDIST_PLAIN_OPS", "0") in ("", "0")

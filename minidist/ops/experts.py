@@ -1,0 +1,48 @@
+"""The experts of a mixture. Each takes the rows that were routed to it, which arrive sorted by expert."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from minidist.ops import tuned
+from minidist.ops.linear import ACTIVATIONS, Weight
+
+Experts = Callable[[Tensor, Tensor], Tensor]  # (rows [T * active, E], where each expert's rows end) -> [T * active, E]
+
+
+class LoopedExperts:
+    """The plain twin. It reads the row counts, so on a GPU it waits for the device once a layer."""
+
+    def __init__(self, mlps: Sequence[Callable[[Tensor], Tensor]]) -> None:
+        self.mlps = mlps
+
+    def __call__(self, rows: Tensor, ends: Tensor) -> Tensor:
+        parts = rows.tensor_split(ends[:-1].tolist())
+        return torch.cat([mlp(part) for mlp, part in zip(self.mlps, parts, strict=True) if len(part)])
+
+
+class GroupedExperts:
+    """All experts in three grouped products, with the row counts left on the device."""
+
+    def __init__(self, weights: Sequence[Sequence[Weight]], activation: str) -> None:
+        """weights: each expert's gate, up and down."""
+        self.gate, self.up, self.down = (torch.stack([expert[i].data for expert in weights]).mT for i in range(3))
+        self.activation = ACTIVATIONS[activation]
+
+    def __call__(self, rows: Tensor, ends: Tensor) -> Tensor:
+        inner = self.activation(F.grouped_mm(rows, self.gate, offs=ends)) * F.grouped_mm(rows, self.up, offs=ends)
+        return F.grouped_mm(inner, self.down, offs=ends)
+
+
+def can_group(weights: Sequence[Sequence[Weight]]) -> bool:
+    """torch's grouped product stays on the device only in bf16 on Hopper and Blackwell, with aligned rows."""
+    return tuned() and all(
+        weight.data.is_cuda
+        and weight.data.dtype == torch.bfloat16
+        and weight.data.shape[1] % 8 == 0
+        and torch.cuda.get_device_capability(weight.data.device)[0] in (9, 10)
+        for expert in weights
+        for weight in expert
+    )

@@ -1,0 +1,64 @@
+"""What this machine has: devices, native number types and free memory."""
+
+import contextlib
+import ctypes
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from minidist.errors import InvalidArgument
+
+
+def pick_device(name: str, local_rank: int) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise InvalidArgument(
+            f"device='cuda' was asked for, but torch {torch.__version__} sees 0 GPUs here. "
+            "Use device='cpu', or install a CUDA build of torch and check the driver and CUDA_VISIBLE_DEVICES.",
+            "device",
+        )
+    torch.cuda.set_device(local_rank % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def pick_dtype(name: str, device: torch.device, saved: str | None) -> torch.dtype:
+    if device.type == "cpu":
+        automatic = "bfloat16" if cpu_has("avx512_bf16") or cpu_has("amx_tile") else "float32"
+    elif torch.cuda.get_device_capability(device) >= (8, 0):
+        automatic = "float16" if saved == "float16" else "bfloat16"  # Equally fast, so keep the checkpoint's bits.
+    elif name == "bfloat16":
+        card = torch.cuda.get_device_name(device)
+        raise InvalidArgument(f"{card} has no bfloat16, which needs compute capability 8.0. Use float16.", "dtype")
+    else:
+        automatic = "float16"
+    dtype: torch.dtype = getattr(torch, automatic if name == "auto" else name)
+    return dtype
+
+
+def cpu_has(feature: str) -> bool:
+    probe = getattr(torch.cpu, f"_is_{feature}_supported", None)
+    return bool(probe and probe())
+
+
+def host_memory() -> tuple[int, int]:
+    """Available and total bytes, within a container's limit if there is one."""
+    memory = psutil.virtual_memory()
+    limit = memory.total
+    for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            limit = min(limit, int(Path(file).read_text()))
+    return min(memory.available, limit), limit
+
+
+def return_freed_memory() -> None:
+    """Loading leaves holes between the weights, which glibc would keep for itself."""
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def upload(values: object, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    """Host numbers as a tensor on `device`, without waiting for the work that is queued there."""
+    return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=True)

@@ -1,0 +1,80 @@
+"""Drawing tokens, with randomness that is a pure function of (seed, position).
+
+A draw is a Gumbel-max: the largest of probability / exponential noise. Unlike walking a cumulative sum, it hardly
+ever changes when the logits move by a rounding error. It goes in two levels, first a group of tokens and then a token
+in it, so that a row needs a few hundred random numbers and not one for each token.
+"""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from minidist.ops import tuned
+from minidist.ops.hardware import upload
+
+GROUP = 256
+Keys = NDArray[np.uint64]  # [B] one for each row's draw
+
+
+def padded(logits: Tensor) -> Tensor:
+    """A float32 copy, in whole groups. The added tokens are impossible."""
+    vocab = logits.shape[1]
+    wide = logits.new_empty(len(logits), vocab + -vocab % GROUP, dtype=torch.float32)
+    wide[:, :vocab], wide[:, vocab:] = logits, -torch.inf
+    return wide
+
+
+def likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """`logits.max(-1)`. A CPU finds a maximum far faster than its index, so look for the index in one group only."""
+    groups = logits.view(len(logits), -1, GROUP)
+    peak, group = groups.amax(-1).max(-1)
+    return peak, group * GROUP + _pick(groups, group).argmax(-1)
+
+
+def draw_keys(seeds: list[int], positions: list[int]) -> Keys:
+    return _mix(np.array(seeds, np.uint64) + _mix(np.array(positions, np.uint64)))
+
+
+def draw(weights: Tensor, keys: Keys) -> Tensor:
+    """One token for each row of weights [B, V], which need not sum to 1."""
+    groups = weights.view(len(weights), -1, GROUP)
+    bits = _mix(keys[:, None] + _mix(np.arange(GROUP + groups.shape[1], dtype=np.uint64)))
+    noise = upload(-np.log(((bits >> np.uint64(12)) + 0.5) / 2**52), weights.device, torch.float32)
+    group = (groups.sum(-1) / noise[:, GROUP:]).argmax(-1)
+    return group * GROUP + (_pick(groups, group) / noise[:, :GROUP]).argmax(-1)
+
+
+def draw_top_p(weights: Tensor, top_p: Tensor, keys: Keys) -> Tensor:
+    """Draw among the tokens whose betters together weigh no more than `top_p` [B] of the row."""
+    limit = weights.sum(-1) * top_p
+    return (_draw_by_rejection if weights.is_cpu and tuned() else _draw_by_sorting)(weights, limit, keys)
+
+
+def _draw_by_sorting(weights: Tensor, limit: Tensor, keys: Keys) -> Tensor:
+    """The plain twin. A GPU uses it too, since it never has to look at a result."""
+    ranked = weights.sort(descending=True).values
+    lightest = ranked.masked_fill(ranked.cumsum(-1) - ranked > limit[:, None], torch.inf).amin(-1, keepdim=True)
+    return draw(weights * (weights >= lightest), keys)
+
+
+def _draw_by_rejection(weights: Tensor, limit: Tensor, keys: Keys) -> Tensor:
+    """The same distribution with no sort: draw, and if the token lies outside, draw again among its betters."""
+    tokens = draw(weights, keys)
+    betters = torch.sub(weights, weights.gather(1, tokens[:, None])).sign_().relu_().mul_(weights)
+    outside = (betters.sum(-1) > limit).nonzero()[:, 0]
+    if len(outside):
+        tokens[outside] = _draw_by_rejection(betters[outside], limit[outside], _mix(keys[outside.numpy()]))
+    return tokens
+
+
+def _pick(groups: Tensor, group: Tensor) -> Tensor:
+    return groups.gather(1, group[:, None, None].expand(-1, 1, GROUP))[:, 0]
+
+
+def _mix(x: Keys) -> Keys:
+    """SplitMix64: every input bit changes about half of the output bits."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

@@ -1,0 +1,75 @@
+"""What callers get back."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """A token's log-probability under the model, before penalties, temperature and filters. Rank 1 is the likeliest."""
+
+    logprob: float
+    rank: int
+
+
+Logprobs = dict[int, Logprob]  # One position: the token that stands there, then the top k, by token id.
+
+
+@dataclass
+class CompletionOutput:
+    """One choice of a request."""
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprobs] | None = None
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+
+class Delta(CompletionOutput):
+    """What one choice has gained since its last delta. Its last delta has a `finish_reason`."""
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None  # None for a prompt given as token ids.
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    prompt_logprobs: list[Logprobs | None] | None = None
+    num_cached_tokens: int = 0
+    events: list[tuple[str, float]] = field(default_factory=list)  # The first choice's, on `time.monotonic()`.
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    replica: int
+    role: str
+    rank: int  # Within its replica.
+    host: str
+    pid: int
+
+
+@dataclass
+class Stats:
+    """The engine now, summed over replicas. A block is used while a live request holds it."""
+
+    running: int = 0
+    waiting: int = 0
+    swapped: int = 0
+    device_blocks_used: int = 0
+    device_blocks_total: int = 0
+    cpu_blocks_used: int = 0
+    cpu_blocks_total: int = 0
+    swap_outs: int = 0
+    recomputes: int = 0
+    migrations: int = 0
+    prefix_query_tokens: int = 0
+    prefix_hit_tokens: int = 0
+    cpu_hit_tokens: int = 0  # The part of prefix_hit_tokens that came back from the host pool.
+    generated_tokens: int = 0
+    restarts: int = 0
+    workers: list[WorkerInfo] = field(default_factory=list)  # Of the replicas that are serving.

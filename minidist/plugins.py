@@ -1,0 +1,51 @@
+"""Extension points. A plugin is a module that calls a `register_*` function when it is imported."""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from minidist.errors import InvalidArgument
+
+ARCHITECTURES: dict[str, Callable[..., Any]] = {}
+LOGITS_PROCESSORS: dict[str, Callable[..., Any]] = {}
+SCHEDULING_POLICIES: dict[str, Callable[..., Any]] = {"fcfs": lambda sequence: 0}  # Ties go to the earlier arrival.
+
+
+def register_architecture(name: str, describe: Callable[..., Any], *, like: str | None = None) -> None:
+    """Load checkpoints whose config.json lists `name` under "architectures".
+
+    `describe(config)` takes the config as a dict and returns a `ModelSpec`. With `like`, the name of a known
+    architecture, it is called as `describe(config, spec)`, where `spec` is how that one reads the same config.
+    """
+    ARCHITECTURES[name] = (lambda config: describe(config, ARCHITECTURES[like](config))) if like else describe
+
+
+def register_logits_processor(name: str, process: Callable[..., Any]) -> None:
+    """Let requests ask for `SamplingParams(logits_processors={name: argument})`.
+
+    `process(logits, prompt_ids, output_ids, argument)` edits one row of float32 logits in place. It should keep no
+    state: after a restart or a hand-over, another process calls it.
+    """
+    LOGITS_PROCESSORS[name] = process
+
+
+def register_scheduling_policy(name: str, priority: Callable[..., Any]) -> None:
+    """Let an engine be started with `scheduling_policy=name`.
+
+    `priority(sequence)` returns a number, once, when a sequence arrives. The lowest is served first and preempted
+    last. It may read the sequence's `num_prompt_tokens`, `max_len` and `params`.
+    """
+    SCHEDULING_POLICIES[name] = priority
+
+
+def import_plugins(names: Iterable[str]) -> None:
+    for name in names:
+        if os.getcwd() not in sys.path:  # An installed command, unlike `python -m`, does not look here by itself.
+            sys.path.append(os.getcwd())
+        try:
+            importlib.import_module(name)
+        except Exception as error:
+            message = f"The plugin {name!r} could not be imported: {type(error).__name__}: {error}"
+            raise InvalidArgument(message, "plugins") from error

@@ -1,0 +1,105 @@
+"""A worker process. Its main thread executes plans; one thread reads from the driver, and one sends heartbeats.
+
+It connects before it imports torch, so that the driver hears from it at once, and so that it ends whenever the
+driver does.
+"""
+
+import contextlib
+import logging
+import os
+import queue
+import socket
+import sys
+import threading
+import time
+from dataclasses import replace
+from typing import Any
+
+from minidist.errors import InvalidArgument
+from minidist.link import Link, cluster_key
+from minidist.logs import show_logs
+from minidist.messages import Assignment, Failure, Heartbeat, Join, ReceiveBlocks, SendBlocks, StepPlan
+from minidist.plugins import import_plugins
+from minidist.pulse import Pulse
+from minidist.version import VERSION
+
+log = logging.getLogger("minidist.worker")
+HEARTBEAT_SECONDS = 0.25
+
+
+class WorkerProcess:
+    def __init__(self, link: Link, assignment: Assignment) -> None:
+        self.link, self.assignment, self.pulse = link, assignment, Pulse()
+        self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def run(self) -> None:
+        threading.Thread(target=self.link.forward, args=[self._on_message], daemon=True).start()
+        threading.Thread(target=self._beat, daemon=True).start()
+        try:
+            self._serve()
+        except Exception as error:
+            if self.pulse.waiting:  # A peer failed. Let the driver hear it from that peer, and blame the right rank.
+                time.sleep(1)
+            refused = isinstance(error, InvalidArgument)
+            if not refused:
+                log.exception("The worker failed.")
+            self.link.send(Failure(str(error) if refused else f"{type(error).__name__}: {error}", refused))
+            time.sleep(5)  # The driver ends us. Leaving first could reset the connection before it has read the cause.
+            os._exit(1)
+
+    def _serve(self) -> None:
+        import torch
+
+        from minidist.ops.collectives import Rendezvous
+        from minidist.worker.startup import start_worker
+        from minidist.worker.transfer import Transfers
+
+        assignment = self.assignment
+        import_plugins(assignment.options.plugins)
+        torch.set_num_threads(max(1, torch.get_num_threads() // assignment.local_size))
+        rendezvous = Rendezvous(self.link.peer_host, assignment.store_port, self.link.own_host)
+        worker, ready = start_worker(assignment, self.pulse, rendezvous)
+        self.transfers = Transfers(worker, rendezvous, assignment.options.step_timeout, self.inbox.put, self.link.send)
+        self.link.send(ready)
+        while True:
+            self.pulse.waiting = True
+            work = self.inbox.get()  # The only wait with no deadline, and never inside a collective.
+            self.pulse.waiting = False
+            if not isinstance(work, StepPlan):
+                work()  # Blocks that have arrived, to be written between steps.
+            elif result := worker.execute(work):
+                self.link.send(result)
+
+    def _on_message(self, message: StepPlan | SendBlocks | ReceiveBlocks | None) -> None:
+        if message is None:
+            os._exit(0)  # The driver has gone. The main thread may be anywhere, even stuck.
+        elif isinstance(message, StepPlan):
+            self.inbox.put(message)
+        elif isinstance(message, SendBlocks):
+            self.transfers.send(message)
+        else:
+            self.transfers.receive(message)
+
+    def _beat(self) -> None:
+        while True:
+            self.link.send(Heartbeat(self.pulse.progress, self.pulse.waiting))
+            time.sleep(HEARTBEAT_SECONDS)
+
+
+def main(host: str, port: str, model: str, ticket: str) -> None:
+    show_logs()
+    link = Link(socket.create_connection((host, int(port)), timeout=30), cluster_key(), accepted=False)
+    link.send(Join(VERSION, ticket, os.getpid()))
+    assignment = link.receive()
+    if assignment is None:
+        return
+    link.give_up_after(assignment.options.step_timeout + 5)
+    if assignment.layout.size > 1:
+        # Otherwise gloo's thread, once woken, preempts the rank that holds the lock it needs, and spins.
+        with contextlib.suppress(AttributeError, OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    WorkerProcess(link, replace(assignment, model=model)).run()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,131 @@
+"""Brings a rank up: join its groups, load its weights, prove that a step works, and size its pools."""
+
+import logging
+import math
+import os
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from minidist.messages import Assignment, Chunk, Draw, Ready, StepPlan
+from minidist.model.checkpoint import Checkpoint, DummyCheckpoint
+from minidist.model.decoder import Decoder, Mixture
+from minidist.model.files import locate, weight_files
+from minidist.model.loader import Loader
+from minidist.model.sharding import Shard
+from minidist.model.weights import WeightReader
+from minidist.ops.attention.cuda import FlashAttention
+from minidist.ops.attention.plain import Geometry
+from minidist.ops.attention.select import pick_attention
+from minidist.ops.collectives import Group, Rendezvous
+from minidist.ops.experts import LoopedExperts
+from minidist.ops.hardware import pick_device, pick_dtype
+from minidist.pulse import Pulse
+from minidist.sampling_params import SamplingParams
+from minidist.worker.graphs import DecodeGraphs
+from minidist.worker.kv_pool import KVPool
+from minidist.worker.memory import MemoryBudget
+from minidist.worker.worker import Worker
+
+log = logging.getLogger(__name__)
+
+
+@torch.inference_mode()
+def start_worker(assignment: Assignment, pulse: Pulse, rendezvous: Rendezvous | None = None) -> tuple[Worker, Ready]:
+    spec, options = assignment.spec, assignment.options
+    shard = Shard(spec, assignment.layout, assignment.rank)
+    device = pick_device(options.device, assignment.local_rank)
+    dtype = pick_dtype(options.dtype, device, spec.saved_dtype)
+    cache_dtype = torch.uint8 if options.kv_cache_dtype == "fp8" else dtype
+    block_size = options.block_size or (64 if device.type == "cpu" else 16)
+    budget = MemoryBudget(
+        assignment, device, block_size, shard.kv_numbers_per_token * block_size * cache_dtype.itemsize
+    )
+    cpu_blocks = budget.cpu_blocks()
+    tp, pipeline = _join_groups(assignment, shard, device, pulse, rendezvous)
+    held_before = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+    model = _load(assignment, shard, budget, dtype, tp, pulse)
+
+    attention = pick_attention(device, dtype, spec.head_dim, cache_dtype != dtype)
+    scale = spec.attention_scale or spec.head_dim**-0.5
+    geometry = Geometry(len(shard.heads), len(shard.kv_heads), spec.head_dim, block_size, 1, scale, device, dtype)
+    block_shape = (len(shard.layers), 2, *attention.block_shape(geometry))
+
+    def with_pools(device_blocks: int, host_blocks: int) -> Worker:
+        pool = KVPool(block_shape, device_blocks + 1, host_blocks, cache_dtype, device)  # One more, for filler.
+        return Worker(model, pool, replace(geometry, num_blocks=device_blocks + 1), attention, pipeline)
+
+    peak = _warm_up(with_pools(1, 0), assignment) - held_before
+    device_blocks = budget.device_blocks(peak, len(shard.layers))
+    worker = with_pools(device_blocks, cpu_blocks)
+    if attention is FlashAttention and assignment.layout.size == 1 and not options.enforce_eager and not _waits(model):
+        worker.graphs = DecodeGraphs(partial(model.forward, caches=worker.pool.layers))
+    kind = f"{device.type} {str(dtype).removeprefix('torch.')} {attention.__name__}"
+    return worker, Ready(kind, block_size, device_blocks, cpu_blocks, budget.block_bytes, model.weight_bytes)
+
+
+def _join_groups(
+    assignment: Assignment, shard: Shard, device: torch.device, pulse: Pulse, rendezvous: Rendezvous | None
+) -> tuple[Group, Group]:
+    """The ranks of this stage, and the ranks at this place in every stage."""
+    layout, name = assignment.layout, assignment.group
+    if rendezvous is None or layout.size == 1:
+        return Group(), Group()
+    pulse.waiting = True
+    card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+    cards = rendezvous.exchange(f"{name}/cards", shard.rank, layout.size, card)
+    use_nccl = all(cards) and len(set(cards)) == len(cards)  # NCCL refuses two ranks on one card.
+    if use_nccl and assignment.options.listen is None:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    join = partial(rendezvous.nccl if use_nccl else rendezvous.gloo, pulse=pulse)
+    tp = join(f"{name}/tp{shard.stage}", shard.tp_rank, layout.tp) if layout.tp > 1 else Group()
+    pipeline = join(f"{name}/pp{shard.tp_rank}", shard.stage, layout.pp) if layout.pp > 1 else Group()
+    pulse.waiting = False
+    return tp, pipeline
+
+
+def _load(
+    assignment: Assignment, shard: Shard, budget: MemoryBudget, dtype: torch.dtype, tp: Group, pulse: Pulse
+) -> Decoder:
+    options, device = assignment.options, budget.device
+    width = 1 if options.quantization else dtype.itemsize
+    checkpoint: Checkpoint | DummyCheckpoint = DummyCheckpoint(device)
+    if options.load_format != "dummy":
+        folder = locate(assignment.model, weights=True)
+        checkpoint = Checkpoint(folder, shard.spec.names.prefix)
+        whole = Shard(shard.spec, replace(shard.layout, tp=1, pp=1), 0).num_parameters
+        if sum(file.stat().st_size for file in weight_files(folder)) < 1.9 * whole:
+            width = 1  # It was saved in 8 bits, and stays so.
+    budget.check_weights(shard.num_parameters * width)
+    # Ranks that share a terminal would write over each other's bars. The driver logs who is still loading.
+    label = "Loading weights" if assignment.local_rank == 0 and log.isEnabledFor(logging.INFO) else None
+    return Loader(shard, WeightReader(checkpoint, dtype, device, options.quantization)).load(tp, pulse, label)
+
+
+def _warm_up(worker: Worker, assignment: Assignment) -> int:
+    """Run a prompt, decodes and the sampler, so that what cannot work here fails now. Returns a GPU's peak bytes.
+
+    On a GPU it is the largest step that the options allow. Every chunk writes to block 0; the answers do not matter.
+    """
+    options, device, size = assignment.options, worker.geometry.device, worker.geometry.block_size
+    on_gpu = device.type == "cuda"
+    length = min(options.max_num_batched_tokens if on_gpu else 2, assignment.spec.max_positions)
+    draw = Draw(SamplingParams(top_p=0.9, logprobs=1), seed=0)
+    prompt = Chunk([0] * length, 0, [0] * math.ceil(length / size), draw, targets=[0] * (length - 1))
+    decodes = [Chunk([0], 0, [0], draw)] * (min(options.max_num_seqs, options.max_num_batched_tokens) if on_gpu else 1)
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats(device)
+    worker.execute(StepPlan([], [prompt]))
+    worker.execute(StepPlan([], decodes))
+    if not on_gpu:
+        return 0
+    torch.cuda.empty_cache()
+    return torch.cuda.max_memory_allocated(device)
+
+
+def _waits(model: Decoder) -> bool:
+    """Whether a forward pass reads from the device, which a graph cannot capture."""
+    return any(
+        isinstance(layer.mlp, Mixture) and isinstance(layer.mlp.experts, LoopedExperts) for layer in model.layers
+    )
