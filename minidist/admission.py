@@ -30,16 +30,21 @@ class Admission:
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
         self._ids = itertools.count()
 
-    def prompt(self, prompt: Prompt, params: SamplingParams, embed: bool = False) -> Generation:
+    def prompt(
+        self, prompt: Prompt, params: SamplingParams, embed: bool = False, add_special_tokens: bool = True
+    ) -> Generation:
         if isinstance(prompt, str):
-            return self._request(prompt, self._encode(prompt, add_special_tokens=True), params, embed)
+            return self._request(prompt, self._encode(prompt, add_special_tokens), params, embed)
         if not isinstance(prompt, list | tuple | range | array):
             raise refuse("prompt", "a string or a list of token ids", prompt)
         return self._request(None, prompt, params, embed)
 
-    def chat(self, messages: Conversation, params: SamplingParams) -> Generation:
-        text = self.tokenizer.render_chat(messages)
-        return self._request(text, self._encode(text, add_special_tokens=False), params, embed=False)
+    def chat(self, messages: Conversation, params: SamplingParams, add_generation_prompt: bool = True) -> Generation:
+        text = self.tokenizer.render_chat(messages, add_generation_prompt)
+        try:
+            return self.prompt(text, params, add_special_tokens=False)
+        except InvalidArgument as error:
+            raise InvalidArgument(str(error), "messages" if error.field == "prompt" else error.field) from None
 
     def check_ids(self, name: str, token_ids: abc.Iterable[Any]) -> None:
         for token in token_ids:

@@ -62,9 +62,15 @@ class EngineOptions:
     worker_processes: bool = option(
         False, bool, "Run even a single rank in a process of its own, watched and restarted."
     )
+    threads_per_rank: int | None = option(
+        None, int, "CPU threads of each rank. Default: its share of the cores.", low=1, high=1024
+    )
     enforce_eager: bool = option(False, bool, "Never use CUDA graphs.")
     seed: int | None = option(None, int, "Seeds the requests that bring no seed of their own.")
     plugins: Sequence[str] = option((), list, "Modules that the driver and every worker import first.")
+    trace: str | None = option(
+        None, str, "On closing, write a trace here: FILE.html to look at, FILE.json for Perfetto."
+    )
     scheduling_policy: str = option("fcfs", str, "fcfs, or a name that a plugin registered.")
 
     def __post_init__(self) -> None:

@@ -1,6 +1,7 @@
 """A request in progress. The engine's thread writes to it, and the caller's thread reads."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -19,11 +20,13 @@ class Generation:
         choices = [CompletionOutput(s.index, logprobs=None if s.params.logprobs is None else []) for s in sequences]
         self.output = RequestOutput(first.request_id, prompt, list(first.token_ids), choices, events=first.events)
         self.on_done: Callable[[Generation], None] = lambda generation: None  # Runs on the engine's thread.
+        self.changed = threading.Event()  # Set whenever there is something new to poll.
+        self.token_times: list[float] = []  # Of the first choice.
 
         decode = partial(tokenizer.decode, skip_special_tokens=self.params.skip_special_tokens)
         stops = self.params.stop or ()
         self._detokenizers = [Detokenizer(decode, first.token_ids, stops) for _ in sequences]
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
         self._done = threading.Event()
         self._failure: EngineError | None = None
         self._unread: set[int] = set()
@@ -35,34 +38,36 @@ class Generation:
         choice, detokenizer = self.output.outputs[seq.index], self._detokenizers[seq.index]
         may_stop = seq.num_output_tokens > self.params.min_tokens
         text = "" if token_id in seq.stop_ids else detokenizer.add(token_id, may_stop)
-        with self._changed:
+        with self._lock:
             self._note_prompt(seq)
             choice.text += text
             choice.token_ids.append(token_id)
+            if seq.index == 0:
+                self.token_times.append(time.monotonic())
             if choice.logprobs is not None and logprobs is not None:
                 choice.logprobs.append(logprobs)
             self._unread.add(seq.index)
-            self._changed.notify()
+            self.changed.set()
         return detokenizer.stopped
 
     def on_finish(self, seq: Sequence) -> None:
         choice, detokenizer = self.output.outputs[seq.index], self._detokenizers[seq.index]
         text = detokenizer.flush(may_stop=seq.num_output_tokens > self.params.min_tokens)
-        with self._changed:
+        with self._lock:
             self._note_prompt(seq)
             choice.text += text
             choice.finish_reason, choice.error = "stop" if detokenizer.stopped else seq.finish_reason, seq.error
             self._unread.add(seq.index)
             if all(choice.finish_reason for choice in self.output.outputs):
                 self._end()
-            self._changed.notify()
+            self.changed.set()
 
     def on_failure(self, error: EngineError) -> None:
-        with self._changed:
+        with self._lock:
             if not self.done:
                 self._failure = error
                 self._end()
-                self._changed.notify()
+                self.changed.set()
 
     def _note_prompt(self, seq: Sequence) -> None:
         if seq.index == 0 and not self.output.outputs[0].token_ids:
@@ -89,22 +94,23 @@ class Generation:
             raise EngineError(str(self._failure))
         return self.output
 
-    def poll(self, timeout: float | None = None) -> list[Delta] | None:
-        """What is new, waiting up to `timeout` for there to be something. None once all has been read.
-
-        Each choice gives one delta however far behind the reader is, so a slow reader costs no extra memory.
-        """
-        with self._changed:
-            self._changed.wait_for(lambda: self._unread or self.done, timeout)
-            if self.done and not self._unread:
-                self.result()
-                return None
+    def poll(self) -> list[Delta]:
+        """What is new. Each choice gives one delta however far behind the reader is, so a slow one costs no memory."""
+        with self._lock:
+            # The first choice scores the prompt, and a reader may want those scores before any choice's text.
+            if self.params.prompt_logprobs is not None and self.output.prompt_logprobs is None:
+                return []
             unread, self._unread = sorted(self._unread), set()
             return [self._delta(self.output.outputs[index]) for index in unread]
 
     def deltas(self) -> Iterator[Delta]:
-        while (deltas := self.poll()) is not None:
-            yield from deltas
+        done = False
+        while not done:
+            self.changed.wait()
+            self.changed.clear()
+            done = self.done
+            yield from self.poll()
+        self.result()
 
     def _delta(self, choice: CompletionOutput) -> Delta:
         characters, tokens = self._read[choice.index]

@@ -2,6 +2,7 @@
 
 import os
 import queue
+import time
 import weakref
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
@@ -10,6 +11,7 @@ from typing import Any, Self, cast
 from minidist.admission import Admission, Prompt
 from minidist.config import DEFAULT_MODEL, EngineOptions
 from minidist.declarations import check_names, declared, refuse
+from minidist.engine.dispatcher import Dispatcher
 from minidist.engine.engine import Engine
 from minidist.errors import EngineError
 from minidist.generation import Generation
@@ -21,27 +23,32 @@ from minidist.plugins import SCHEDULING_POLICIES, import_plugins
 from minidist.progress import Progress
 from minidist.sampling_params import SamplingParams
 from minidist.text.tokenizer import Conversation, Tokenizer
+from minidist.tracing.recorder import Recorder
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """A model, loaded and ready. The keywords are the fields of `EngineOptions`. Safe to share between threads."""
+    """A model, loaded and ready. The keywords are the fields of `EngineOptions`. Safe to share between threads.
+
+    Its methods are public. Its attributes are for the rest of this package, and may change.
+    """
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
         check_names(options, declared(EngineOptions), "option")
-        self._options = settings = EngineOptions(**options)
+        settings = EngineOptions(**options)
         show_logs()
         import_plugins(settings.plugins)
         check_names([settings.scheduling_policy], SCHEDULING_POLICIES, "scheduling policy")
 
         # Read the config first: a model that we cannot run is refused before its weights are downloaded.
-        self._model = os.fspath(model)
-        folder = locate(self._model, weights=False)
+        self.model = os.fspath(model)
+        folder = locate(self.model, weights=False)
         config = read_config(folder)
         spec, tokenizer = describe(config), Tokenizer(folder, config)
-        self._engine = engine = Engine(self._model, folder, spec, settings)
-        self._admission = Admission(tokenizer, settings, spec.vocab_size, *engine.context_limit)
+        dispatcher = Recorder(settings, tokenizer) if settings.trace else Dispatcher(settings, time.monotonic)
+        self.engine = engine = Engine(self.model, folder, spec, dispatcher)
+        self.admission = Admission(tokenizer, settings, spec.vocab_size, *engine.context_limit)
         weakref.finalize(self, engine.close)  # Also runs at exit.
 
     def generate(
@@ -49,7 +56,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Complete one prompt or a list of them. A prompt is text or token ids. Results are in input order."""
         pairs = _pair(_listed(prompts), sampling_params)
-        return self._run([self._admission.prompt(prompt, params) for prompt, params in pairs], use_tqdm)
+        return self._run([self.admission.prompt(prompt, params) for prompt, params in pairs], use_tqdm)
 
     def chat(
         self, messages: Conversation | Sequence[Conversation], sampling_params: Params = None, use_tqdm: bool = True
@@ -57,11 +64,11 @@ class LLM:
         """Answer one conversation or a list of them, through the model's chat template."""
         several = isinstance(messages, list | tuple) and all(isinstance(item, list | tuple) for item in messages)
         pairs = _pair(list(messages) if several and messages else [messages], sampling_params)
-        return self._run([self._admission.chat(conversation, params) for conversation, params in pairs], use_tqdm)
+        return self._run([self.admission.chat(conversation, params) for conversation, params in pairs], use_tqdm)
 
     def stream(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Generator[Delta, None, None]:
         """Start a request now, and yield its output as it comes. Closing the iterator aborts the request."""
-        generation = self._admission.prompt(prompt, sampling_params or SamplingParams())
+        generation = self.admission.prompt(prompt, sampling_params or SamplingParams())
         deltas = self._stream(generation)
         next(deltas)  # Enter the generator, or closing it unread would skip its clean-up.
         return cast(Generator[Delta, None, None], deltas)
@@ -69,18 +76,18 @@ class LLM:
     def embed(self, prompts: Prompt | Sequence[Prompt]) -> list[list[float]]:
         """For each prompt, the final hidden state of its last token, scaled to unit length."""
         params = SamplingParams(max_tokens=0)
-        generations = [self._admission.prompt(prompt, params, embed=True) for prompt in _listed(prompts)]
+        generations = [self.admission.prompt(prompt, params, embed=True) for prompt in _listed(prompts)]
         for result in self._run(generations, use_tqdm=False):
             if result.outputs[0].error:
                 raise EngineError(result.outputs[0].error)
         return [generation.sequences[0].embedding or [] for generation in generations]
 
     def stats(self) -> Stats:
-        return self._engine.stats()
+        return self.engine.stats()
 
     def close(self) -> None:
         """End the workers and free the model. Calls that are still waiting raise `EngineError`."""
-        self._engine.close()
+        self.engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -89,24 +96,24 @@ class LLM:
         self.close()
 
     def _stream(self, generation: Generation) -> Generator[Delta | None, None, None]:
-        self._engine.submit([generation])
+        self.engine.submit([generation])
         try:
             yield None
             yield from generation.deltas()
         finally:
-            self._engine.abort([generation])
+            self.engine.abort([generation])
 
     def _run(self, generations: list[Generation], use_tqdm: bool) -> list[RequestOutput]:
         finished: queue.SimpleQueue[Generation] = queue.SimpleQueue()
         for generation in generations:
             generation.on_done = finished.put
-        self._engine.submit(generations)
+        self.engine.submit(generations)
         try:
-            with closing(Progress(self._engine.dispatcher.counters, len(generations), use_tqdm)) as progress:
+            with closing(Progress(self.engine.dispatcher.counters, len(generations), use_tqdm)) as progress:
                 for _ in generations:
                     progress.wait_for(finished).result()
         finally:  # On Ctrl-C, too.
-            self._engine.abort(generations)
+            self.engine.abort(generations)
         return [generation.output for generation in generations]
 
 

@@ -1,11 +1,13 @@
 """A progress bar of finished requests, with the engine's output tokens a second."""
 
 import queue
+from typing import TypeVar
 
 from tqdm import tqdm
 
-from minidist.generation import Generation
 from minidist.outputs import Stats
+
+T = TypeVar("T")
 
 
 class Progress:
@@ -14,15 +16,15 @@ class Progress:
         self._counters = counters
         self._tokens_before = self._counters.generated_tokens
 
-    def wait_for(self, finished: "queue.SimpleQueue[Generation]") -> Generation:
+    def wait_for(self, finished: "queue.SimpleQueue[T]") -> T:
         while True:
             try:
-                generation = finished.get(timeout=0.5)
+                item = finished.get(timeout=0.5)
             except queue.Empty:
                 self._update(0)
             else:
                 self._update(1)
-                return generation
+                return item
 
     def close(self) -> None:
         self.bar.close()

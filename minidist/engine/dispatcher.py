@@ -77,6 +77,10 @@ class Dispatcher:
         if seq in self.homes:
             self._finish(seq, "abort")
 
+    def forget_history(self) -> None:
+        """Start counting afresh, so that the warm-up shows in no statistic."""
+        vars(self.counters).update(vars(Stats()))
+
     def abandon(self) -> set[Listener]:
         """Forget everything, when the engine ends. Returns those who were still waiting."""
         listeners = set(self._listeners.values())

@@ -38,12 +38,12 @@ class Request(Listener, Protocol):
 
 
 class Engine:
-    def __init__(self, model: str, folder: Path, spec: ModelSpec, options: EngineOptions) -> None:
+    def __init__(self, model: str, folder: Path, spec: ModelSpec, dispatcher: Dispatcher) -> None:
         """Returns once a request has passed through the whole layout."""
+        self.dispatcher, options = dispatcher, dispatcher.options
         _check_fit(spec, options)
         if options.listen is None:
             folder = locate(model, weights=options.load_format != "dummy")  # Download once, not in every worker.
-        self.dispatcher = Dispatcher(options, time.monotonic)
         self.failure: EngineError | None = None
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._lock = threading.Lock()  # Between submitting and failing, so that no request falls in between.
@@ -169,7 +169,7 @@ class Engine:
             self.dispatcher.add([Sequence(f"warm-up-{index}", 0, array("i", [0]), SamplingParams(), 3)], _WarmUp())
         while self.dispatcher.homes:
             self._turn()
-        vars(self.dispatcher.counters).update(vars(Stats()))
+        self.dispatcher.forget_history()
 
     def _end(self, failure: EngineError) -> None:
         with self._lock:

@@ -7,6 +7,7 @@ from minidist.config import format_size
 from minidist.messages import Assignment, Ready
 from minidist.model.sharding import Shard
 from minidist.outputs import WorkerInfo
+from minidist.tables import format_table
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +43,7 @@ def log_members(members: list[Member]) -> None:
         rows.append(
             (*who, f"{layers.start}-{layers.stop - 1}", format_size(ready.weight_bytes), device_pool, host_pool)
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    log.info("Running as %s:\n%s", members[0].ready.kind, table)
+    log.info("Running as %s:\n%s", members[0].ready.kind, format_table(rows))
 
 
 def context_limit(members: list[Member]) -> tuple[int, str]:

@@ -1,7 +1,7 @@
 """Text to tokens, by the model's own tokenizer and chat template."""
 
 import logging
-import threading
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,9 @@ class Tokenizer:
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         self.hf = _load(folder)
-        self._lock = threading.Lock()  # transformers reconfigures the tokenizer on each call that encodes.
         self._backend = getattr(self.hf, "backend_tokenizer", self.hf)
         self.longest_token = max(map(len, self.hf.get_vocab())) if self.hf is not None else 0
+        self._anchor = self.encode("a", add_special_tokens=False) if self.hf is not None else []
 
         generation = folder / "generation_config.json"
         eos = (read_json(generation) if generation.is_file() else config).get("eos_token_id")
@@ -36,13 +36,28 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             message = f"The text has half of a surrogate pair at character {error.start}. Send valid Unicode."
             raise InvalidArgument(message, "prompt") from None
-        with self._lock:
-            return list(self.require().encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        return list(self.require().encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         if self.hf is None:
             return ""
         return str(self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens))
+
+    def piece(self, token_id: int) -> str:
+        """One token's text as it reads after another, since alone it may lose its leading space."""
+        return self.decode([*self._anchor, token_id]).removeprefix(self.decode(self._anchor))
+
+    def piece_bytes(self, token_id: int) -> bytes:
+        """The same as bytes, which may be only part of a character."""
+        text = self.piece(token_id)
+        if "\ufffd" not in text:
+            return text.encode()
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        name, byte_of = self.hf.convert_ids_to_tokens(token_id), {c: byte for byte, c in bytes_to_unicode().items()}
+        if re.fullmatch("<0x[0-9A-F]{2}>", name):
+            return bytes.fromhex(name[3:5])
+        return bytes(byte_of[c] for c in name) if set(name) <= set(byte_of) else text.encode()
 
     def render_chat(self, messages: Conversation, add_generation_prompt: bool = True) -> str:
         """The prompt for a conversation. Encode it without special tokens: the template writes its own."""
@@ -69,7 +84,9 @@ def _load(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        hf.encode("")  # The first call may reconfigure the tokenizer, which is not safe once threads share it.
+        return hf
     except Exception as error:
         raise InvalidArgument(f"The tokenizer in {folder} could not be read: {error}", "model") from None
 

@@ -48,15 +48,12 @@ class WorkerProcess:
             os._exit(1)
 
     def _serve(self) -> None:
-        import torch
-
         from minidist.ops.collectives import Rendezvous
         from minidist.worker.startup import start_worker
         from minidist.worker.transfer import Transfers
 
         assignment = self.assignment
         import_plugins(assignment.options.plugins)
-        torch.set_num_threads(max(1, torch.get_num_threads() // assignment.local_size))
         rendezvous = Rendezvous(self.link.peer_host, assignment.store_port, self.link.own_host)
         worker, ready = start_worker(assignment, self.pulse, rendezvous)
         self.transfers = Transfers(worker, rendezvous, assignment.options.step_timeout, self.inbox.put, self.link.send)

@@ -34,6 +34,8 @@ log = logging.getLogger(__name__)
 @torch.inference_mode()
 def start_worker(assignment: Assignment, pulse: Pulse, rendezvous: Rendezvous | None = None) -> tuple[Worker, Ready]:
     spec, options = assignment.spec, assignment.options
+    if options.threads_per_rank or assignment.local_size > 1:
+        torch.set_num_threads(options.threads_per_rank or max(1, torch.get_num_threads() // assignment.local_size))
     shard = Shard(spec, assignment.layout, assignment.rank)
     device = pick_device(options.device, assignment.local_rank)
     dtype = pick_dtype(options.dtype, device, spec.saved_dtype)

@@ -1,0 +1,98 @@
+"""Times engines in turn. Each lives in its own process group, and is frozen while another one is timed."""
+
+import contextlib
+import json
+import os
+import platform
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from benchmarks import workloads
+from benchmarks.workloads import Request
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+class Runner:
+    def __init__(
+        self, kind: str, python: str = sys.executable, env: dict[str, str] | None = None, **options: Any
+    ) -> None:
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [python, "-P", str(Path(__file__).with_name("runners.py")), kind, json.dumps(options)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=os.environ | (env or {}),
+            text=True,
+            process_group=0,
+        )
+
+    def seconds(self, requests: list[Request]) -> float:
+        assert self._process.stdin and self._process.stdout
+        self._signal(signal.SIGCONT)
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps(requests), file=self._process.stdin, flush=True)
+        answer = self._process.stdout.readline()
+        if not answer:
+            self._log.seek(0)
+            raise RuntimeError(f"An engine failed:\n{self._log.read()[-3000:]}")
+        self._signal(signal.SIGSTOP)
+        tokens, seconds = json.loads(answer)
+        if tokens != sum(request.max_tokens for request in requests):
+            raise RuntimeError(f"An engine generated {tokens} tokens, which is not what the workload asks for.")
+        return float(seconds)
+
+    def rate(self, requests: list[Request]) -> float:
+        return sum(request.max_tokens for request in requests) / self.seconds(requests)
+
+    def close(self) -> None:
+        self._signal(signal.SIGKILL)
+        self._process.wait()
+
+    def _signal(self, number: int) -> None:
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, number)
+
+
+def compare(runners: dict[str, Runner], name: str, seed: int, rounds: int) -> dict[str, list[float]]:
+    """Output tokens a second in each round. A round has a seed of its own, and all engines get the same requests."""
+    for runner in runners.values():
+        runner.seconds(workloads.warm_up(name))
+    rates: dict[str, list[float]] = {label: [] for label in runners}
+    for round_ in range(rounds):
+        for label, runner in runners.items():
+            rates[label].append(runner.rate(workloads.make(name, seed * 100 + round_)))
+            print(f"{name}, round {round_ + 1}, {label}: {rates[label][-1]:.1f} tokens/s", file=sys.stderr)
+    return rates
+
+
+def ratio(ours: list[float], theirs: list[float]) -> float:
+    """The median of the rounds' ratios."""
+    return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+
+
+def machine() -> str:
+    import torch
+
+    from minidist.ops.hardware import pick_dtype
+
+    info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    fields = dict(map(str.strip, line.split(":", 1)) for line in info.splitlines() if ":" in line)
+    cpu = f"{fields['model name']} (family {fields['cpu family']})" if "cpu family" in fields else platform.machine()
+    dtype = pick_dtype("auto", torch.device("cpu"), None)
+    return f"{cpu}, {torch.get_num_threads()} cores, {dtype}, torch {torch.__version__}"
+
+
+def table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> None:
+    header = list(header)
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+    print(flush=True)

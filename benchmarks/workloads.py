@@ -1,0 +1,49 @@
+"""The four workloads, made from a seed. `python -m benchmarks.workloads chat` prints one as a run_offline.py input."""
+
+import argparse
+import json
+import math
+import random
+from typing import NamedTuple
+
+NAMES = ("single", "chat", "long", "prefix")
+
+
+class Request(NamedTuple):
+    prompt: list[int]
+    max_tokens: int
+
+
+def make(name: str, seed: int, scale: int = 1) -> list[Request]:
+    """Prompts are random tokens, and outputs run to `max_tokens`. `scale` multiplies the number of requests."""
+    rng = random.Random(f"{name}/{seed}")
+
+    def tokens(count: int) -> list[int]:
+        return [rng.randrange(1000, 40000) for _ in range(count)]
+
+    def log_normal(mean: float, most: int) -> int:
+        return max(8, min(most, round(rng.lognormvariate(math.log(mean) - 0.32, 0.8))))
+
+    if name == "single":
+        return [Request(tokens(64), 192) for _ in range(scale)]
+    if name == "chat":
+        return [Request(tokens(log_normal(148, 1024)), log_normal(120, 384)) for _ in range(48 * scale)]
+    if name == "long":
+        return [Request(tokens(rng.randint(1750, 2300)), 32) for _ in range(6 * scale)]
+    shared = tokens(768)
+    return [Request(shared + tokens(rng.randint(16, 48)), 48) for _ in range(48 * scale)]
+
+
+def warm_up(name: str) -> list[Request]:
+    """A short run of the same kind on other prompts, so that no prefix cache can answer a timed one."""
+    requests = make(name, seed=-1)[: 1 if name == "long" else None]
+    return [Request(r.prompt[:24] if name == "chat" else r.prompt, 2 + i % 48) for i, r in enumerate(requests)]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=NAMES)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    for request in make(arguments.name, arguments.seed):
+        print(json.dumps(request._asdict() | {"temperature": 0, "ignore_eos": True}))

@@ -1,0 +1,7 @@
+"""`python -m minidist` is the `minidist` command."""
+
+import sys
+
+from minidist.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The `minidist` command: flags and files."""

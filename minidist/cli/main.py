@@ -1,0 +1,37 @@
+"""The `minidist` command. Exit status: 0 done, 1 some or all of the work failed, 2 bad usage."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from minidist.cli import bench, plan, run, serve
+from minidist.errors import EngineError, InvalidArgument
+from minidist.logs import show_logs
+from minidist.version import VERSION
+
+COMMANDS = {"run": run, "serve": serve, "bench": bench, "plan": plan}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="minidist", description="An LLM inference engine in plain PyTorch.")
+    parser.add_argument("--version", action="version", version=VERSION)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in COMMANDS.items():
+        module.add_flags(commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False))
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    show_logs()
+    try:
+        return int(COMMANDS[arguments.command].main(arguments))
+    except BrokenPipeError:  # As in `minidist run | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (InvalidArgument, EngineError, OSError) as error:
+        print(f"minidist {arguments.command}: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InvalidArgument) else 1
+    except KeyboardInterrupt:
+        return 130

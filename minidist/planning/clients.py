@@ -1,0 +1,110 @@
+"""Sends a load to our own engine or to any OpenAI-compatible server, and notes when each token came."""
+
+import json
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from http.client import HTTPException
+from typing import Any
+
+from minidist.errors import EngineError, InvalidArgument
+from minidist.generation import Generation
+from minidist.llm import LLM
+from minidist.planning.goodput import Sample
+from minidist.planning.load import Arrival
+from minidist.sampling_params import SamplingParams
+
+
+def on_schedule(arrivals: list[Arrival]) -> Iterator[tuple[Arrival, Sample]]:
+    """Yields each when it is due. If we are late, the delay counts against the request."""
+    began = time.monotonic()
+    for arrival in arrivals:
+        time.sleep(max(0, began + arrival.time - time.monotonic()))
+        yield arrival, Sample(began + arrival.time)
+
+
+def run_on_engine(llm: LLM, arrivals: list[Arrival]) -> list[Sample]:
+    samples: list[Sample] = []
+    started: list[tuple[Sample, Generation]] = []
+    for arrival, sample in on_schedule(arrivals):
+        samples.append(sample)
+        try:
+            params = SamplingParams(max_tokens=arrival.max_tokens, temperature=0, ignore_eos=True)
+            started.append((sample, llm.admission.prompt(arrival.prompt, params)))
+            llm.engine.submit([started[-1][1]])
+        except InvalidArgument as error:
+            sample.error = str(error)
+    for sample, generation in started:
+        output = generation.result()
+        sample.token_times, sample.num_tokens = generation.token_times, len(generation.token_times)
+        sample.error = output.outputs[0].error
+        sample.events = [("queued", sample.arrival), *output.events[1:]]
+    return samples
+
+
+@dataclass
+class Server:
+    url: str
+    api_key: str | None
+    timeout: float
+    model: str | None = None
+
+    def connect(self) -> int | None:
+        """Checks that it answers, learns the model's name if we have none, and returns the context if it tells."""
+        if not self.url.startswith(("http://", "https://")):
+            raise InvalidArgument(f"--url must begin with http:// or https://, unlike {self.url!r}.")
+        try:
+            with self._open("models") as response:
+                card = json.load(response)["data"][0]
+            self.model = self.model or card["id"]
+        except (OSError, HTTPException, ValueError, LookupError, TypeError) as error:
+            advice = "Start it, or check --url and --api-key"
+            raise EngineError(f"No OpenAI-compatible server answers at {self.url} ({error}). {advice}.") from None
+        context = card.get("max_model_len")
+        return context if isinstance(context, int) else None
+
+    def run(self, arrivals: list[Arrival]) -> list[Sample]:
+        with ThreadPoolExecutor(len(arrivals)) as threads:  # Never wait for a thread: that would close the loop.
+            futures = [threads.submit(self._complete, arrival, sample) for arrival, sample in on_schedule(arrivals)]
+        return [future.result() for future in futures]
+
+    def _complete(self, arrival: Arrival, sample: Sample) -> Sample:
+        body = {"model": self.model, "prompt": arrival.prompt, "max_tokens": arrival.max_tokens, "temperature": 0}
+        body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+        sample.error = "The stream ended before the answer did."
+        try:
+            with self._open("completions", body) as response:
+                for line in response:
+                    if time.monotonic() > sample.arrival + self.timeout:
+                        raise TimeoutError("timed out")
+                    if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                        _note(json.loads(line[5:]), sample)
+        except urllib.error.HTTPError as error:
+            sample.error = f"{error}: {error.read(300).decode(errors='replace')!r}"
+        except (OSError, HTTPException, ValueError, AttributeError) as error:
+            sample.error = repr(error)
+        return sample
+
+    def _open(self, route: str, body: dict[str, Any] | None = None) -> Any:
+        headers = {"Content-Type": "application/json"} | (
+            {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        )
+        url = f"{self.url.rstrip('/').removesuffix('/v1')}/v1/{route}"
+        request = urllib.request.Request(url, json.dumps(body).encode() if body else None, headers)
+        return urllib.request.urlopen(request, timeout=self.timeout if body else 10)
+
+
+def _note(chunk: dict[str, Any], sample: Sample) -> None:
+    if chunk.get("error"):
+        raise ValueError(chunk["error"])
+    for choice in chunk.get("choices") or ():
+        if choice.get("text") or not choice.get("finish_reason") or not sample.token_times:
+            sample.token_times.append(time.monotonic())
+        if choice.get("finish_reason"):
+            sample.error = None
+    sample.num_tokens = (chunk.get("usage") or {}).get("completion_tokens") or max(
+        sample.num_tokens, len(sample.token_times)
+    )

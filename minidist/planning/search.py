@@ -1,0 +1,175 @@
+"""Finds the layout with the most goodput for each device.
+
+Simulating every layout would take hours. So each gets a cheap ceiling on its goodput, and only the most promising
+are simulated.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import Any, NamedTuple
+
+from minidist.config import EngineOptions, ReplicaLayout
+from minidist.model.spec import ModelSpec
+from minidist.planning.cost import CostModel, Shape
+from minidist.planning.goodput import Targets, highest_rate, percentiles
+from minidist.planning.load import Load
+from minidist.planning.simulator import BLOCK_SIZE, Simulator
+
+BUDGETS = (128, 512, 2048)
+FINALISTS = 3  # Of each kind, colocated and split.
+MOST_SIMULATED_DEVICES = 4  # A larger cluster is taken as independent copies of its smallest whole layout.
+MOST_SIMULATED_TOKENS = 150_000
+
+
+class Side(NamedTuple):
+    tp: int
+    pp: int
+    dp: int = 1
+
+    def __str__(self) -> str:
+        return f"tp={self.tp},pp={self.pp},dp={self.dp}"
+
+    @property
+    def layout(self) -> ReplicaLayout:
+        return ReplicaLayout("both", self.tp, self.pp)
+
+
+class Candidate(NamedTuple):
+    sides: tuple[Side, ...]  # One if colocated. Two if split: prefill, then decode.
+    budget: int
+
+    def __str__(self) -> str:
+        return f"colocated {self.sides[0]}" if len(self.sides) == 1 else "prefill {} + decode {}".format(*self.sides)
+
+    @property
+    def devices(self) -> int:
+        return sum(map(math.prod, self.sides))
+
+    @property
+    def options(self) -> dict[str, Any]:
+        if len(self.sides) == 2:
+            layout: dict[str, Any] = {"prefill": str(self.sides[0]), "decode": str(self.sides[1])}
+        else:
+            layout = dict(
+                zip(
+                    ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"), self.sides[0], strict=True
+                )
+            )
+        return layout | {"max_num_batched_tokens": self.budget}
+
+    def filling(self, devices: int) -> "Candidate":
+        """As many copies as these devices hold, and at least one."""
+        copies = max(1, devices // self.devices)
+        return self._replace(sides=tuple(side._replace(dp=side.dp * copies) for side in self.sides))
+
+
+class Ranked(NamedTuple):
+    per_device: float  # Goodput, in requests a second.
+    candidate: Candidate
+
+
+@dataclass
+class Search:
+    spec: ModelSpec
+    cost: CostModel
+    load: Load
+    targets: Targets
+    tp_sizes: list[int]
+    devices: int | None  # None: as many as the best layout needs.
+    base_options: dict[str, Any] = field(default_factory=dict)
+
+    def units(self) -> list[Side]:
+        """The replicas that hold the weights and the longest request: for each TP size, the few shortest pipelines."""
+        longest, found = max(map(sum, self.load.lengths)) + BLOCK_SIZE, []
+        for tp in self.tp_sizes:
+            fitting = (
+                pp for pp in range(1, self.spec.num_layers + 1) if self.cost.kv_tokens(Side(tp, pp).layout) >= longest
+            )
+            if least := next(fitting, None):
+                depths = sorted({least, least + 1, math.ceil(least * 1.25), math.ceil(least * 1.5), least * 2})
+                found += [Side(tp, pp) for pp in depths if pp <= self.spec.num_layers]
+        return found
+
+    def usable_units(self) -> list[Side]:
+        return [unit for unit in self.units() if math.prod(unit) <= (self.devices or math.inf)]
+
+    def rank(self) -> list[Ranked]:
+        """The finalists, best first, each grown to fill the devices."""
+        units = self.usable_units()
+        prompts_only = replace(self, load=replace(self.load, lengths=[(tokens, 1) for tokens, _ in self.load.lengths]))
+        prefill = {
+            (unit, budget): prompts_only.goodput(Candidate((unit,), budget), self._prefill_ceiling(unit, budget), 0.1)
+            for unit, budget in product(units, BUDGETS)
+        }
+        colocated = {
+            Candidate((u,), b): min(rate, self._decode_ceiling(u, b, True)) for (u, b), rate in prefill.items()
+        }
+        decode = {unit: self._decode_ceiling(unit, BUDGETS[-1], False) for unit in units}
+        split = {}
+        for first, second, m, n in product(units, units, (1, 2, 3), (1, 2, 3)):
+            budget = max(BUDGETS, key=lambda budget: prefill[first, budget])  # noqa: B023
+            candidate = Candidate((first._replace(dp=m), second._replace(dp=n)), budget)
+            if math.gcd(m, n) == 1 and candidate.devices <= (self.devices or math.inf):
+                split[candidate] = min(m * prefill[first, budget], n * decode[second])
+        return sorted(self._finals(colocated) + self._finals(split), key=lambda ranked: -ranked.per_device)
+
+    def goodput(self, candidate: Candidate, ceiling: float, tolerance: float = 0.05) -> float:
+        def passes(rate: float) -> bool:
+            # Long enough for the queues to settle: a few lifetimes of a request that just meets the targets.
+            mean_out = self.load.mean_lengths[1]
+            count = rate * 4 * (self.targets.ttft + mean_out * self.targets.tpot)
+            arrivals = self.load.arrivals(rate, max(200, int(min(count, MOST_SIMULATED_TOKENS / mean_out, 2000))))
+            return self.targets.share(self.simulator(candidate).run(arrivals)) >= self.targets.attainment
+
+        return highest_rate(passes, ceiling, tolerance, ceiling / 64, ceiling) if ceiling else 0.0
+
+    def simulator(self, candidate: Candidate) -> Simulator:
+        # Random prompts share nothing, and a cache of them would only slow the simulation.
+        return Simulator(EngineOptions(**self.base_options | candidate.options, enable_prefix_caching=False), self.cost)
+
+    def nearest(self) -> tuple[Candidate, float, float]:
+        """The layout that comes closest to the targets when idle, with the TTFT and TPOT that 9 in 10 requests get."""
+        results = []
+        for unit in self.usable_units():
+            candidate = Candidate((unit,), BUDGETS[-1])
+            samples = self.simulator(candidate).run(self.load.arrivals(1e-6, 30))
+            ttft, tpot = (percentiles([getattr(s, name) for s in samples]) or {} for name in ("ttft", "tpot"))
+            results.append((candidate, ttft["p90"], tpot["p90"]))
+        return min(results, key=lambda result: max(result[1] / self.targets.ttft, result[2] / self.targets.tpot))
+
+    def _finals(self, ceilings: dict[Candidate, float]) -> list[Ranked]:
+        ranked: list[Ranked] = []
+        for candidate in sorted(
+            ceilings, key=lambda candidate: (-ceilings[candidate] / candidate.devices, candidate.devices)
+        ):
+            ceiling = ceilings[candidate] / candidate.devices
+            beaten = len(ranked) >= FINALISTS and ceiling <= max(ranked).per_device
+            if not ceiling or beaten or len(ranked) >= 2 * FINALISTS:
+                break
+            part = candidate.filling(min(self.devices or 0, MOST_SIMULATED_DEVICES))
+            goodput = self.goodput(part, ceiling * part.devices * (1 if part == candidate else 1.25))
+            ranked.append(Ranked(goodput / part.devices, candidate.filling(self.devices or 0)))
+        return ranked
+
+    def _prefill_ceiling(self, unit: Side, budget: int) -> float:
+        """Requests a second with every step full of prompts."""
+        tokens = self.load.mean_lengths[0]
+        shape = Shape(budget, budget / tokens, 0, budget / tokens, budget * tokens / 2)
+        return budget / tokens / max(self.cost.stage_seconds(unit.layout, shape))
+
+    def _decode_ceiling(self, unit: Side, budget: int, with_prompts: bool) -> float:
+        """Requests a second at the largest steady batch that fits the pool and the budget, and meets the TPOT."""
+        tokens_in, tokens_out = self.load.mean_lengths
+        context, best = tokens_in + tokens_out / 2, 0.0
+        most = (
+            min(self.cost.kv_tokens(unit.layout) / context, EngineOptions(**self.base_options).max_num_seqs) / unit.pp
+        )
+        for batch in (most * share / 100 for share in range(1, 101)):
+            batch = batch if batch > 1 else min(1, most)
+            prompts = batch / tokens_out * with_prompts
+            shape = Shape(batch + prompts * tokens_in, batch, batch * context, prompts, prompts * tokens_in**2 / 2)
+            slowest = max(self.cost.stage_seconds(unit.layout, shape))
+            if not best or (slowest * unit.pp <= self.targets.tpot and shape.tokens <= budget):
+                best = batch / tokens_out / slowest
+        return best

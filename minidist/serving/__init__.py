@@ -1,0 +1,19 @@
+"""OpenAI's protocol over `LLM`. `create_app` is public; the rest is internal."""
+
+from typing import TYPE_CHECKING
+
+from minidist.llm import LLM
+
+if TYPE_CHECKING:
+    from flask import Flask
+
+__all__ = ["create_app"]
+
+
+def create_app(
+    llm: LLM, *, served_model_name: str | None = None, api_key: str | None = None, max_queued_requests: int = 512
+) -> "Flask":
+    """A WSGI app that serves `llm`. Each request holds a thread, so give it more than `max_queued_requests`."""
+    from minidist.serving.app import Service  # Here, so that a batch file can be answered without Flask.
+
+    return Service(llm, served_model_name or llm.model, api_key, max_queued_requests).app

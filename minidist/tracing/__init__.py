@@ -1,0 +1,1 @@
+"""Records what the engine does, step by step, and draws it."""

@@ -1,0 +1,114 @@
+"""Workers that die, stop, hang, dawdle or never come back."""
+
+import os
+import signal
+import subprocess
+import time
+
+import pytest
+
+from benchmarks.chaos import run_chaos
+from minidist import EngineError, SamplingParams
+from tests.processes import is_gone, python, started, wait_until
+from tests.tiny import assert_idle, assert_matches, greedy, prompts, seeded, tokens
+
+pytestmark = pytest.mark.processes
+
+
+@pytest.fixture
+def faults(tmp_path, monkeypatch):
+    monkeypatch.setenv("FAULTS", str(tmp_path))
+    return tmp_path
+
+
+@pytest.fixture
+def faulty(start, faults):
+    return lambda **layout: start(plugins=["tests.faults"], step_timeout=2, **layout)
+
+
+@pytest.mark.parametrize("layout", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_a_dead_stopped_or_stuck_rank_is_named_and_the_stream_goes_on(faulty, faults, llm, caplog, layout):
+    harms = [
+        (1, lambda pid: os.kill(pid, signal.SIGKILL)),
+        (0, lambda pid: os.kill(pid, signal.SIGSTOP)),
+        (1, lambda pid: (faults / f"stuck-{pid}").touch()),
+    ]
+    (expected,) = tokens(llm.generate("hello", seeded(400)))
+    with faulty(**{layout: 2}) as many:
+        for count, (rank, harm) in enumerate(harms, 1):
+            stream, pid = many.stream("hello", seeded(400)), many.stats().workers[rank].pid
+            first, began = next(stream), time.time()
+            caplog.clear()
+            harm(pid)
+            assert first.token_ids + [token for delta in stream for token in delta.token_ids] == expected
+            (record,) = (record for record in caplog.records if record.levelname == "ERROR")
+            assert f"rank {rank} of replica 0" in record.message and f"pid {pid}" in record.message
+            assert record.created - began < 2 + 2  # The promised deadline: step_timeout and two seconds.
+            assert many.stats().restarts == count and is_gone(pid)
+        assert_idle(many.stats())
+
+
+def test_neither_a_slow_start_nor_a_slow_step_nor_idling_is_a_failure(faulty, faults, model, caplog):
+    (faults / "one-slow-start").touch()
+    with faulty(tensor_parallel_size=2) as llm:
+        assert "Waiting for rank" in caplog.text
+        (faults / "slow").touch()  # Three layers of a second each, against a timeout of two.
+        results = llm.generate("a", greedy(1))
+        (faults / "slow").unlink()
+        time.sleep(5)
+        assert_matches(model, results + llm.generate("b", greedy()))
+        assert llm.stats().restarts == 0
+
+
+def test_a_request_that_keeps_killing_workers_fails_alone(faulty, model):
+    with faulty(worker_processes=True) as llm:
+        params = [greedy(), SamplingParams(logits_processors={"crash": None}), greedy()]
+        first, poison, last = llm.generate(["a", "b", "c"], params)
+        assert poison.outputs[0].finish_reason == "error" and "3 times in a row" in poison.outputs[0].error
+        assert_matches(model, [first, last])
+        assert_idle(llm.stats())
+
+
+def test_after_repeated_failed_restarts_every_caller_gets_the_cause(faulty, faults):
+    with faulty(worker_processes=True) as llm:
+        (faults / "refuse-to-start").touch()
+        os.kill(llm.stats().workers[0].pid, signal.SIGKILL)
+        for call in (lambda: list(llm.stream("a")), lambda: llm.generate("a")):
+            with pytest.raises(EngineError, match=r"rank 0 of replica 0.*the disk is on fire"):
+                call()
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "cause"),
+    [("broken", EngineError, "no kernel for this dtype"), ("refuse-to-start", ValueError, "tests.faults.*on fire")],
+)
+def test_what_can_never_work_stops_start_up(faulty, faults, fault, error, cause):
+    (faults / fault).touch()
+    with pytest.raises(error, match=f"could not start: rank . of replica 0.*{cause}"):
+        faulty(pipeline_parallel_size=2)
+
+
+def test_no_worker_outlives_a_killed_driver_not_even_a_stopped_one(model):
+    script = (
+        f"import time, minidist; llm = minidist.LLM({model!r}, tensor_parallel_size=2)\n"
+        "print(*(worker.pid for worker in llm.stats().workers), flush=True); time.sleep(100)"
+    )
+    shared_memory = set(os.listdir("/dev/shm"))
+    with started(python("-c", script), stdout=subprocess.PIPE) as driver:
+        pids = [int(pid) for pid in driver.stdout.readline().split()]
+        assert len(pids) == 2
+        os.kill(pids[0], signal.SIGSTOP)
+        time.sleep(0.2)
+        driver.kill()
+        wait_until(lambda: all(map(is_gone, pids)), timeout=10)
+    assert set(os.listdir("/dev/shm")) <= shared_memory
+
+
+def test_chaos_loses_repeats_and_changes_nothing(start, llm):
+    batch = prompts(*range(5, 125, 2))
+    params = [seeded(60, seed=seed) for seed in range(len(batch))]
+    with start(prefill="dp=2", decode="tp=2", step_timeout=2, num_device_blocks=24, num_cpu_blocks=8) as many:
+        streamed, faults = run_chaos(many, batch, params, num_faults=4, seed=1)
+        assert faults == 4 and many.stats().restarts == 4
+        assert_idle(many.stats())
+    assert streamed == tokens(llm.generate(batch, params))

@@ -1,0 +1,149 @@
+"""Every attention back end against the plain twin. The CUDA ones run here on a CPU, and on the meta device."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from minidist.messages import Chunk
+from minidist.model.checkpoint import DummyCheckpoint
+from minidist.model.loader import Loader
+from minidist.model.weights import WeightReader
+from minidist.ops.attention.cpu import CpuAttention
+from minidist.ops.attention.cuda import FlashAttention, PaddedAttention
+from minidist.ops.attention.plain import Geometry, PagedAttention, visible
+from minidist.ops.collectives import Group
+from minidist.pulse import Pulse
+from minidist.worker import startup
+from minidist.worker.batch import build_batch
+from minidist.worker.graphs import graph_inputs
+from minidist.worker.kv_pool import KVPool
+from tests.tiny import assert_matches, greedy, prompts, save_model
+
+GEOMETRY = Geometry(6, 2, 8, 16, 200, 0.3, torch.device("cpu"), torch.float32)
+
+
+@pytest.fixture
+def flash_calls():
+    """Stands in for the flash kernel on a CPU, and asserts what the real one requires."""
+    calls = []
+
+    def flash(q, k, v, q_starts, k_starts, max_q, max_k, dropout, causal, debug, *, scale, seqused_k, **window):
+        assert q.ndim == k.ndim == 3 and k.shape == v.shape and q.dtype == k.dtype == v.dtype
+        assert q.shape[1] % k.shape[1] == 0 and q.shape[2] % 8 == 0 and all(x.stride(-1) == 1 for x in (q, k, v))
+        assert all(x.dtype == torch.int32 and x.is_contiguous() for x in (q_starts, k_starts, seqused_k))
+        assert (
+            len(q_starts) == len(k_starts) == len(seqused_k) + 1 and q_starts[-1] == len(q) and k_starts[-1] <= len(k)
+        )
+        assert causal and not dropout and not debug and window.get("window_size_right") in (None, 0)
+        calls.append(len(seqused_k))
+        left, outputs = window.get("window_size_left"), []
+        for i, length in enumerate(seqused_k.tolist()):
+            query = q[q_starts[i] : q_starts[i + 1]]
+            assert 0 < len(query) <= max_q and len(query) <= length <= min(max_k, k_starts[i + 1] - k_starts[i])
+            keys, values = (x[k_starts[i] : k_starts[i] + length].transpose(0, 1) for x in (k, v))
+            mask = visible(torch.arange(length - len(query), length)[:, None], torch.arange(length), left and left + 1)
+            outputs.append(
+                F.scaled_dot_product_attention(query.transpose(0, 1), keys, values, mask, scale=scale, enable_gqa=True)
+            )
+        return torch.cat(outputs, 1).transpose(0, 1), *[torch.empty(0)] * 4
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", flash, "CPU")
+        yield calls
+
+
+def steps(seed):
+    """A long shared prefix and tails of very different lengths; then decodes, some beside prompts."""
+    rng = random.Random(seed)
+    free = rng.sample(range(200), 200)
+    shared = [free.pop() for _ in range(20)]
+    yield [Chunk([0] * 320, 0, shared)]
+    starts = [320] * 12 + [0] * 5
+    lengths = [rng.randint(1, 30) for _ in range(16)] + [700]
+    tables = [
+        shared[: s // 16] + [free.pop() for _ in range(n // 16 + 2)] for s, n in zip(starts, lengths, strict=True)
+    ]
+    for _ in range(3):
+        yield [Chunk([0] * n, start, table) for n, start, table in zip(lengths, starts, tables, strict=True)]
+        starts = [start + n for start, n in zip(starts, lengths, strict=True)]
+        lengths = [rng.choice([1] * 8 + [3]) for _ in lengths]
+    yield [Chunk([0], starts[0], tables[0])]
+
+
+@pytest.mark.parametrize("window", [None, 8, 100])
+@pytest.mark.parametrize("backend", [CpuAttention, FlashAttention, PaddedAttention])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_back_end_agrees_with_the_plain_twin(backend, window, seed, flash_calls):
+    def run(kind):
+        torch.manual_seed(seed)
+        pool = KVPool((1, 2, *kind.block_shape(GEOMETRY)), 200, 0, torch.float32, GEOMETRY.device)
+        pool.blocks.fill_(torch.nan)
+        outputs = []
+        for chunks in steps(seed):
+            pool.zero_new_blocks(chunks, 16)
+            qkv = torch.randn(sum(len(chunk.token_ids) for chunk in chunks), 10, 8)
+            outputs.append(kind(chunks, GEOMETRY)(qkv, pool.layers[0], window))
+        return torch.cat(outputs)
+
+    torch.testing.assert_close(run(backend), run(PagedAttention), atol=1e-4, rtol=1e-4)
+
+
+def test_decodes_that_share_a_prefix_read_it_once_and_a_long_one_pads_nobody():
+    shared = [Chunk([0], 325, [*range(20), 30 + i]) for i in range(12)]
+    others = [Chunk([0], 5, [50 + i]) for i in range(8)] + [Chunk([0], 1599, list(range(100, 200)))]
+    groups = CpuAttention(shared + others, GEOMETRY).decodes.groups
+    assert sorted((len(group.members), group.shared, group.width) for group in groups) == [
+        (1, 0, 100),
+        (8, 0, 1),
+        (12, 20, 21),
+    ]
+
+
+@pytest.mark.parametrize("backend", [FlashAttention, PaddedAttention])
+def test_the_engine_is_exact_with_a_cuda_back_end(start, tmp_path, monkeypatch, flash_calls, backend):
+    monkeypatch.setattr(startup, "pick_attention", lambda *_: backend)
+    folder = save_model(tmp_path, "qwen2")
+    with start(folder, enforce_eager=True, max_num_batched_tokens=32, num_device_blocks=9) as llm:
+        assert_matches(folder, llm.generate(prompts(3, 41, 50), greedy(30)))
+        assert llm.stats().swap_outs
+    assert (max(flash_calls, default=0) == 3) == (backend is FlashAttention)
+
+
+def test_a_graph_replays_any_step_of_its_shape(start, model, monkeypatch, flash_calls):
+    """As a CUDA graph would, this runs the first batch of each shape again, with only its input tensors refreshed."""
+    captured, replays = {}, []
+
+    def graphs(forward):
+        def run(batch):
+            inputs, key = graph_inputs(batch)
+            replays.append(key in captured)
+            for fixed, fresh in zip(graph_inputs(captured.setdefault(key, batch))[0], inputs, strict=True):
+                fixed.copy_(fresh)
+            return forward(captured[key])
+
+        return run
+
+    monkeypatch.setattr(startup, "pick_attention", lambda *_: FlashAttention)
+    monkeypatch.setattr(startup, "DecodeGraphs", graphs)
+    with start() as llm:
+        assert_matches(model, llm.generate(prompts(*range(5, 40, 5)), [greedy(10 + 5 * i) for i in range(7)]))
+    assert sum(replays) > len(captured)
+
+
+@pytest.mark.parametrize("fp8_cache", [False, True])
+@pytest.mark.parametrize("quantization", [None, "int8", "fp8"])
+@pytest.mark.parametrize("backend", [FlashAttention, PaddedAttention])
+def test_a_forward_pass_never_waits_for_the_device(llm, backend, quantization, fp8_cache):
+    """The meta device has no data, so anything that would read a result raises there."""
+    meta, shard = torch.device("meta"), llm.engine.workers.worker.model.shard
+    reader = WeightReader(DummyCheckpoint(torch.device("cpu")), torch.bfloat16, meta, quantization)
+    decoder = Loader(shard, reader).load(Group(), Pulse())
+    geometry = replace(GEOMETRY, device=meta, dtype=torch.bfloat16)
+    pool = KVPool((3, 2, *backend.block_shape(geometry)), 200, 0, torch.uint8 if fp8_cache else torch.bfloat16, meta)
+    chunks = [Chunk([1], 20, [0, 1]), Chunk([1] * 30, 0, [2, 3])]
+    pool.zero_new_blocks(chunks, 16)
+    hidden = decoder.forward(build_batch(chunks, backend, geometry), pool.layers)
+    assert decoder.logits(decoder.final_states(hidden)).shape == (31, 259)

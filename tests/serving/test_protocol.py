@@ -1,0 +1,227 @@
+"""The real `openai` client against a real server."""
+
+import json
+import os
+import signal
+
+import openai
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from prometheus_client.parser import text_string_to_metric_families
+from werkzeug.middleware.dispatcher import DispatcherMiddleware
+from werkzeug.test import Client
+
+from minidist import SamplingParams
+from minidist.serving import create_app
+from minidist.serving.schemas import ChatBody, CompletionBody
+from tests import tiny
+from tests.processes import wait_until
+
+pytestmark = pytest.mark.processes
+MESSAGES = [{"role": "user", "content": "hello"}]
+SAMPLING = {
+    "n": 2,
+    "seed": 5,
+    "max_tokens": 30,
+    "top_p": 0.9,
+    "frequency_penalty": 0.3,
+    "logit_bias": {"97": 4},
+    "stop": ["aa"],
+}
+
+
+@pytest.fixture(params=["server", "split_server"])
+def either(request):
+    return request.getfixturevalue(request.param)
+
+
+def joined(chunks, read):
+    texts = {}
+    for choice in (choice for chunk in chunks for choice in chunk.choices):
+        texts[choice.index] = texts.get(choice.index, "") + read(choice)
+    return [texts[index] for index in sorted(texts)]
+
+
+def test_completions_streamed_and_whole_equal_llm(either, llm):
+    request = {"model": "tiny", "prompt": ["one", "two"], **SAMPLING}
+    expected = [c for result in llm.generate(request["prompt"], SamplingParams(**SAMPLING)) for c in result.outputs]
+    whole = either.client.completions.create(**request)
+    assert [(c.text, c.finish_reason) for c in whole.choices] == [(c.text, c.finish_reason) for c in expected]
+    chunks = list(either.client.completions.create(**request, stream=True, stream_options={"include_usage": True}))
+    assert joined(chunks, lambda choice: choice.text) == [choice.text for choice in expected]
+    assert chunks[-1].choices == [] and chunks[-1].usage == whole.usage
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (8, sum(len(c.token_ids) for c in expected))
+
+
+def test_chat_streamed_and_whole_equal_llm(either, llm):
+    request = {"model": "tiny", "messages": MESSAGES, "logprobs": True, "top_logprobs": 2, **SAMPLING}
+    expected = llm.chat(MESSAGES, SamplingParams(logprobs=2, **SAMPLING))[0].outputs
+    whole = either.client.chat.completions.create(**request)
+    assert [choice.message.content for choice in whole.choices] == [choice.text for choice in expected]
+    for entry, token, logprobs in zip(
+        whole.choices[0].logprobs.content, expected[0].token_ids, expected[0].logprobs, strict=True
+    ):
+        assert entry.logprob == pytest.approx(logprobs[token].logprob, abs=1e-3) and len(entry.top_logprobs) == 2
+        assert token > 255 or entry.bytes == [token]
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = list(either.client.chat.completions.create(**request, stream=True, stream_options=options))
+    assert joined(chunks, lambda choice: choice.delta.content) == [choice.text for choice in expected]
+    assert chunks[0].choices[0].delta.role == "assistant" and chunks[0].usage.completion_tokens > 0
+    assert chunks[-1].usage.prompt_tokens_details.cached_tokens == 16
+
+
+@pytest.mark.parametrize("bias", [None, {str(tiny.EOS): 100}])
+def test_echo_scores_every_token_as_an_evaluation_harness_needs(either, model, bias):
+    prompts = tiny.prompts(20, 35)
+    answer = either.client.completions.create(
+        model="tiny", prompt=prompts, echo=True, logprobs=1, max_tokens=1, temperature=0, logit_bias=bias
+    )
+    for prompt, choice in zip(prompts, answer.choices, strict=True):
+        scores, expected = choice.logprobs, tiny.reference_logprobs(model, prompt)
+        assert len(scores.token_logprobs) == len(prompt) + 1 and scores.token_logprobs[0] is None
+        assert scores.token_logprobs[1:-1] == pytest.approx(
+            [expected[i, t].item() for i, t in enumerate(prompt[1:])], abs=1e-3
+        )
+        assert [max(top.values()) for top in scores.top_logprobs[1:]] == pytest.approx(
+            expected.amax(-1).tolist(), abs=1e-3
+        )
+
+
+@pytest.mark.parametrize("how", [{}, {"encoding_format": "float"}])
+def test_embeddings_equal_llm(either, llm, how):
+    answer = either.client.embeddings.create(model="tiny", input=["a", "b c"], **how)
+    assert [item.embedding for item in answer.data] == [pytest.approx(v, abs=1e-4) for v in llm.embed(["a", "b c"])]
+
+
+def test_a_worker_killed_in_mid_stream_is_only_a_pause(either, llm):
+    restarts, victim = either.stats()["restarts"], either.stats()["workers"][-1]["pid"]
+    stream = either.client.completions.create(
+        model="tiny", prompt="hi", max_tokens=450, seed=1, stream=True, extra_body={"ignore_eos": True}
+    )
+    first = next(stream)
+    os.kill(victim, signal.SIGKILL)
+    wait_until(lambda: either.call("/health")[0] == 503)
+    expected = llm.generate("hi", SamplingParams(max_tokens=450, seed=1, ignore_eos=True))[0].outputs[0].text
+    assert joined([first, *stream], lambda choice: choice.text) == [expected]
+    assert wait_until(lambda: either.call("/health")[0] == 200) and either.stats()["restarts"] == restarts + 1
+
+
+def test_the_small_routes(server):
+    assert [card.id for card in server.client.models.list()] == [server.client.models.retrieve("tiny").id] == ["tiny"]
+    assert server.call("/tokenize", {"prompt": "hi"})[1] == {
+        "count": 3,
+        "max_model_len": 512,
+        "tokens": [tiny.BOS, 104, 105],
+    }
+    assert server.call("/tokenize", {"messages": MESSAGES})[1]["tokens"].count(tiny.BOS) == 1
+    assert server.call("/detokenize", {"tokens": [104, 105]})[1] == {"prompt": "hi"}
+    assert server.call("/tokenizer_info")[1].items() >= {"eos_token": "</s>", "chat_template": tiny.TEMPLATE}.items()
+    assert "version" in server.call("/version")[1] and "/v1/embeddings" in server.call("/openapi.json")[1]["paths"]
+
+
+def test_metrics_count_what_was_served_and_the_log_holds_no_prompt(server):
+    def metrics():
+        samples = [s for family in text_string_to_metric_families(server.call("/metrics")[1]) for s in family.samples]
+        return {s.name.removeprefix("minidist:"): s.value for s in samples}
+
+    before = metrics()
+    answer = server.client.completions.create(
+        model="tiny", prompt="my secret", max_tokens=5, extra_body={"ignore_eos": True}
+    )
+    wait_until(lambda: answer.id in server.log.read_text())
+    gained = {name: value - before[name] for name, value in metrics().items()}
+    assert (gained["prompt_tokens_total"], gained["generation_tokens_total"], gained["request_success_total"]) == (
+        10,
+        5,
+        1,
+    )
+    assert (gained["time_to_first_token_seconds_count"], gained["inter_token_latency_seconds_count"]) == (1, 4)
+    assert server.call("/forged%0AERROR")[0] == 404
+    wait_until(lambda: r"'/forged\nERROR' 404" in server.log.read_text())
+    assert "my secret" not in server.log.read_text()
+
+
+def test_only_health_and_the_pages_need_no_key(server):
+    with pytest.raises(openai.AuthenticationError):
+        server.client.with_options(api_key="wrong").models.list()
+    paths = ["/stats", "/metrics", "/tokenizer_info", "/health", "/", "/docs", "/openapi.json"]
+    assert [server.call(path, key="é")[0] for path in paths] == [401] * 3 + [200] * 4
+
+
+CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
+IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+BAD = [
+    (COMPLETE, b'{"prompt": ', 400, None, "not valid JSON"),
+    (COMPLETE, b"\xff\xfe\xfd", 400, None, "not valid JSON"),
+    (COMPLETE, b"[]", 400, None, "JSON object"),
+    (COMPLETE, b"[" * 100_000, 400, None, "nested deeper"),
+    (COMPLETE, b" " * (2**24 + 1), 413, None, "16 MiB"),
+    (COMPLETE, b'{"prompt": "a", "temperature": NaN}', 400, "temperature", "temperature"),
+    (COMPLETE, {}, 400, "prompt", "required"),
+    (COMPLETE, {"prompt": "a", "max_tokens": "5"}, 400, "max_tokens", "integer"),
+    (COMPLETE, {"prompt": "a", "model": "gpt-4"}, 404, "model", "tiny"),
+    (COMPLETE, {"prompt": "a" * 600, "stream": True}, 400, "prompt", "context is 512"),
+    (COMPLETE, {"prompt": [999]}, 400, "prompt", "token ids"),
+    (COMPLETE, {"prompt": "\ud800"}, 400, "prompt", ""),
+    (COMPLETE, {"prompt": "a", "n": 129}, 400, "n", "128"),
+    (COMPLETE, {"prompt": ["a"] * 2049}, 400, "prompt", "2048"),
+    (COMPLETE, {"prompt": ["a"] * 100, "n": 100}, 400, "n", "4,096"),
+    (COMPLETE, {"prompt": "a", "n": 128, "logprobs": 100, "max_tokens": 500}, 400, "logprobs", "4,000,000"),
+    (COMPLETE, {"prompt": "a", "suffix": "b"}, 400, "suffix", "not supported"),
+    (COMPLETE, {"prompt": "a", "best_of": 3}, 400, "best_of", "equals n"),
+    (COMPLETE, {"prompt": "a", "logits_processors": {"raise": 0}}, 422, None, "ZeroDivisionError"),
+    (CHAT, {"messages": MESSAGES, "tools": [{"type": "function"}]}, 400, "tools", "not supported"),
+    (CHAT, {"messages": MESSAGES, "response_format": {"type": "json_object"}}, 400, "response_format", "json_object"),
+    (CHAT, {"messages": IMAGE}, 400, "messages", "image_url"),
+    (CHAT, {"messages": []}, 400, "messages", "at least 1"),
+    ("/v1/embeddings", {"input": ""}, 400, "input", "empty"),
+    ("/v1/embeddings", {"input": "a", "dimensions": 3}, 400, "dimensions", "not supported"),
+    ("/detokenize", {"tokens": [2**70]}, 400, "tokens", "token ids"),
+    (COMPLETE, None, 405, None, "not allowed"),
+]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "param", "message"), BAD, ids=[f"{case[3]}-{case[4]}" for case in BAD]
+)
+def test_a_bad_request_gets_an_error_that_names_the_field(server, path, body, status, param, message):
+    answered, content = server.call(path, body)
+    assert (answered, content["error"]["param"]) == (status, param) and message in content["error"]["message"]
+    assert set(content["error"]) == {"message", "type", "param", "code"}
+
+
+def test_null_means_absent_and_messages_may_carry_extra_keys(server):
+    body = {
+        "messages": [MESSAGES[0] | {"name": "x", "tool_calls": None}],
+        "stop": None,
+        "tools": None,
+        "max_completion_tokens": 0,
+    }
+    status, answer = server.call(CHAT, body)
+    assert (status, answer["usage"]["completion_tokens"]) == (200, 0)
+
+
+ANY_JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=4),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(st.data())
+def test_no_body_causes_a_500(server, data):
+    path, schema, body = data.draw(
+        st.sampled_from([(COMPLETE, CompletionBody, {"prompt": "a"}), (CHAT, ChatBody, {"messages": MESSAGES})])
+    )
+    fields = data.draw(st.dictionaries(st.sampled_from(sorted(schema.model_fields)), ANY_JSON, max_size=2))
+    assert server.call(path, body | {"max_tokens": 2} | fields)[0] < 500
+
+
+def test_the_app_can_be_mounted_and_says_when_a_model_has_no_template(start, tmp_path):
+    with start(tiny.save_model(tmp_path, "gpt2", template=None)) as llm:
+        client = Client(DispatcherMiddleware(None, {"/llm": create_app(llm)}))
+        assert client.post("/llm" + COMPLETE, json={"prompt": "a"}).status_code == 200
+        refused = client.post("/llm" + CHAT, data=json.dumps({"messages": MESSAGES}))
+        assert refused.status_code == 400 and "no chat template" in refused.json["error"]["message"]

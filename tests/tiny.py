@@ -1,0 +1,124 @@
+"""Tiny random checkpoints saved by transformers, and transformers as the reference for them."""
+
+import random
+from functools import cache
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from minidist import SamplingParams
+
+VOCAB = 259  # 256 bytes and three special tokens. It divides by no TP size.
+BOS, EOS, END_OF_TURN = 256, 257, 258
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}<eot>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+LLAMA = {
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+OPT = {
+    "hidden_size": 48,
+    "ffn_dim": 80,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 3,
+    "max_position_embeddings": 512,
+}
+FAMILIES = {
+    "llama": ("Llama", LLAMA),
+    "gpt2": ("GPT2", {"n_embd": 48, "n_layer": 3, "n_head": 3, "n_positions": 512}),
+    "qwen2": ("Qwen2", LLAMA | {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),
+    "qwen3": ("Qwen3", LLAMA | {"head_dim": 16, "tie_word_embeddings": True}),
+    "mistral": ("Mistral", LLAMA | {"sliding_window": 8}),
+    "opt": ("OPT", OPT),
+    "opt-350m": ("OPT", OPT | {"word_embed_proj_dim": 32, "do_layer_norm_before": False}),
+    "mixtral": ("Mixtral", LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "qwen2-moe": ("Qwen2Moe", LLAMA | MOE | {"shared_expert_intermediate_size": 40, "mlp_only_layers": [1]}),
+    "qwen3-moe": ("Qwen3Moe", LLAMA | MOE | {"norm_topk_prob": True}),
+}
+
+
+def save_model(folder, family="llama", template=TEMPLATE, seed=0, saving=None, **overrides):
+    """Every parameter is random, norms and biases too, or a wrong RoPE or a dropped bias would still pass."""
+    name, settings = FAMILIES[family]
+    special = {"vocab_size": VOCAB, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
+    model = transformers.AutoModelForCausalLM.from_config(
+        getattr(transformers, name + "Config")(**settings | special | overrides)
+    )
+    generator = torch.Generator().manual_seed(seed)
+    for key, parameter in model.named_parameters():
+        is_gain = parameter.ndim == 1 and key.endswith("weight")
+        parameter.data.normal_(float(is_gain), 0.2, generator=generator)
+    model.generation_config.eos_token_id = [EOS, END_OF_TURN]
+    model.save_pretrained(folder, **saving or {})
+    byte_tokenizer(template).save_pretrained(folder)
+    return str(folder)
+
+
+def byte_tokenizer(template=TEMPLATE):
+    """Token n is byte n, and plain prompts get a BOS."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    tokenizer = Tokenizer(models.BPE({character: byte for byte, character in bytes_to_unicode().items()}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>", "<eot>"])
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
+
+
+def prompts(*lengths, seed=0):
+    rng = random.Random(seed)
+    return [[rng.randrange(256) for _ in range(length)] for length in lengths]
+
+
+def greedy(max_tokens=8, **more):
+    return SamplingParams(**{"max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, "logprobs": 2} | more)
+
+
+def seeded(max_tokens=12, **more):
+    settings = {"seed": 7, "top_p": 0.9, "repetition_penalty": 1.2, "frequency_penalty": 0.1, "ignore_eos": True}
+    return SamplingParams(max_tokens=max_tokens, **settings | more)
+
+
+def tokens(results):
+    return [choice.token_ids for result in results for choice in result.outputs]
+
+
+@cache
+def reference(model, dtype="float32"):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
+
+
+@torch.no_grad()
+def reference_logprobs(model, token_ids, dtype="float32"):
+    return reference(model, dtype)(torch.tensor([token_ids])).logits[0].float().log_softmax(-1)
+
+
+def assert_matches(model, results, tolerance=1e-3):
+    """Each token is the reference's greedy one, and every log-probability that was returned is the reference's."""
+    assert results
+    for result in results:
+        for choice in result.outputs:
+            assert choice.finish_reason in ("length", "stop"), choice.error
+            ids, start = result.prompt_token_ids + choice.token_ids, len(result.prompt_token_ids)
+            expected = reference_logprobs(model, ids)
+            assert len(choice.logprobs) == len(choice.token_ids)
+            for position, returned in enumerate([*(result.prompt_logprobs or [None] * start), *choice.logprobs]):
+                for token, entry in (returned or {}).items():
+                    assert abs(entry.logprob - expected[position - 1, token]) < tolerance, (position, token)
+                assert returned is None or ids[position] in returned
+                if position >= start:
+                    assert expected[position - 1].max() - expected[position - 1, ids[position]] < tolerance
+
+
+def assert_idle(stats):
+    assert (stats.running, stats.waiting, stats.swapped, stats.device_blocks_used, stats.cpu_blocks_used) == (0,) * 5

@@ -1,0 +1,68 @@
+from array import array
+
+import pytest
+import torch
+from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
+
+from minidist import SamplingParams
+from minidist.messages import ChunkResult, Draw
+from minidist.worker.sampler import sample
+
+LOGITS = 3 * torch.randn(1, 600, generator=torch.Generator().manual_seed(0))
+
+
+def run(logits, draws, positions=None):
+    results = [ChunkResult() for _ in draws]
+    sample(logits, draws, positions or [0] * len(draws), results)
+    return results
+
+
+@pytest.mark.parametrize("plain", ["0", "1"])
+@pytest.mark.parametrize(
+    ("settings", "warpers"),
+    [
+        ({}, []),
+        ({"top_p": 0.6}, [TopPLogitsWarper(0.6)]),
+        ({"top_k": 5}, [TopKLogitsWarper(5)]),
+        ({"min_p": 0.1}, [MinPLogitsWarper(0.1)]),
+        ({"top_k": 20, "top_p": 0.7}, [TopKLogitsWarper(20), TopPLogitsWarper(0.7)]),
+    ],
+    ids=str,
+)
+def test_draws_follow_transformers_distribution(monkeypatch, settings, warpers, plain):
+    monkeypatch.setenv("MINIDIST_PLAIN_OPS", plain)
+    count, expected = 8000, LOGITS / 1.3
+    for warper in warpers:
+        expected = warper(None, expected)
+    expected = expected.softmax(-1)[0]
+    params = SamplingParams(temperature=1.3, **settings)
+    draws = [Draw(params, seed=i % 80) for i in range(count)]
+    results = run(LOGITS.expand(count, -1), draws, positions=[i // 80 for i in range(count)])
+    seen = torch.tensor([result.token_id for result in results]).bincount(minlength=600) / count
+    assert not seen[expected == 0].any()
+    assert ((seen - expected).abs() <= 5 * (expected / count).sqrt() + 2 / count).all()
+
+
+def test_a_draw_does_not_depend_on_its_neighbours():
+    settings = [{}, {"top_p": 0.3}, {"temperature": 0}, {"top_k": 7}, {"min_p": 0.2}, {"temperature": 1e300 / 2}] * 10
+    draws = [Draw(SamplingParams(**each), seed) for seed, each in enumerate(settings)]
+    together = [result.token_id for result in run(LOGITS.expand(60, -1), draws)]
+    assert together == [run(LOGITS, [draw])[0].token_id for draw in draws]
+
+
+def test_penalties_and_bias_change_the_choice_but_not_the_logprobs(monkeypatch):
+    from minidist.plugins import LOGITS_PROCESSORS
+
+    seen = []
+    monkeypatch.setitem(LOGITS_PROCESSORS, "spy", lambda logits, *_: seen.append(logits.clone()))
+    penalties = {"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_penalty": 0.25}
+    params = SamplingParams(temperature=0, logit_bias={9: 100}, logprobs=3, logits_processors={"spy": 0}, **penalties)
+    history = [1, 2, 3, 3, 4, 4, 4]
+    _, result = run(LOGITS.expand(2, -1), [Draw(SamplingParams(), 0), Draw(params, 0, (), array("i", history), 3)])
+
+    expected = RepetitionPenaltyLogitsProcessor(1.5)(torch.tensor([history]), LOGITS)[0]
+    expected[[3, 4, 9]] += torch.tensor([-0.75, -1.25, 100])
+    torch.testing.assert_close(seen[0], expected)
+    assert list(result.logprobs) == [9, *LOGITS[0].topk(3).indices.tolist()]
+    assert result.logprobs[9].logprob == pytest.approx(LOGITS.log_softmax(-1)[0, 9].item())
+    assert result.logprobs[9].rank == (LOGITS[0] >= LOGITS[0, 9]).sum()
