@@ -19,7 +19,7 @@ def measure(dtype: torch.dtype, device: str = "cpu") -> tuple[float, float]:
 
 
 def least_seconds(spec: ModelSpec, requests: list[Request], width: int, bandwidth: float, flops: float) -> float:
-    """All prompts in one pass, a common prefix counted once; then each decode step at its memory or arithmetic bound."""
+    """All prompts in one pass, a common prefix once; then each decode step at its memory or arithmetic bound."""
     layers = sum(spec.layer_parameters(layer, active_only=True) for layer in range(spec.num_layers))
     weights = layers + spec.embedding_parameters
     per_key = 4 * spec.num_layers * spec.num_heads * spec.head_dim

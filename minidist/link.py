@@ -1,4 +1,4 @@
-"""A connection between the driver and a worker. Both sides prove that they hold the key before anything is unpickled."""
+"""A worker's connection to the driver. Both sides prove that they hold the key before anything is unpickled."""
 
 import contextlib
 import os

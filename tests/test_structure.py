@@ -8,7 +8,8 @@ import pytest
 from tests.processes import ROOT, python
 
 LEVELS = [
-    {"cli", "__main__", "__init__"},
+    {"__main__", "__init__"},
+    {"cli"},
     {"serving", "planning"},
     {"llm"},
     {"admission", "progress", "tracing"},

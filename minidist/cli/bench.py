@@ -95,19 +95,18 @@ def _measure(
     burst = send(load.arrivals(1e9, min(count, 4) if rates else count))
     if all(sample.error for sample in burst):
         raise EngineError(f"Every request of the warm-up failed. The first: {burst[0].error}")
-    wanted = f"{targets.attainment:.0%} within TTFT {targets.ttft:g} s and TPOT {targets.tpot:g} s"
     if rates:
         goodput = max([rate for rate in rates if passes(rate)], default=0.0)
-        verdict = f"Highest of these rates with {wanted}: {goodput:.3g} requests/s."
+        verdict = f"Highest of these rates with {targets}: {goodput:.3g} requests/s."
     else:
         capacity = summarize(0, burst, targets)["requests_per_second"]
         goodput = highest_rate(passes, capacity / 2, 0.1, capacity / 8, capacity)
-        verdict = f"Goodput, with {wanted}: {goodput:.3g} requests/s. Saturated throughput: {capacity:.3g} requests/s."
+        verdict = f"Goodput, with {targets}: {goodput:.3g} requests/s. Saturated throughput: {capacity:.3g} requests/s."
     runs.sort(key=lambda run: run["rate"])
     if not goodput:
         best = max(runs, key=lambda run: run["attainment"])
         reached = " and ".join(f"--{name} {best[name]['p90']:.3g}" for name in ("ttft", "tpot") if best[name])
-        verdict = f"No rate tried had {wanted}. Nearest: {best['attainment']:.0%} at {best['rate']:.3g} requests/s"
+        verdict = f"No rate tried had {targets}. Nearest: {best['attainment']:.0%} at {best['rate']:.3g} requests/s"
         verdict += f", where the 90th percentiles were {reached}." if reached else "."
     return runs, goodput, verdict
 

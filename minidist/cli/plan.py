@@ -78,8 +78,9 @@ def main(arguments: argparse.Namespace) -> int:
     if not ranking:
         candidate, ttft, tpot = search.nearest()
         raise EngineError(
-            f"No layout meets TTFT {targets.ttft:g} s and TPOT {targets.tpot:g} s. The nearest is {candidate}, which when "
-            f"idle reaches --ttft {ttft:.3g} and --tpot {tpot:.3g} ({cost.basis}). Loosen the targets, or use faster devices."
+            f"No layout meets TTFT {targets.ttft:g} s and TPOT {targets.tpot:g} s. The nearest is {candidate}, "
+            f"which when idle reaches --ttft {ttft:.3g} and --tpot {tpot:.3g} ({cost.basis}). "
+            "Loosen the targets, or use faster devices."
         )
     _report(search, ranking, per_host, arguments.model)
     return 0
@@ -124,16 +125,14 @@ def _check_fit(search: Search, weight_bytes: int, per_host: int) -> None:
     advice = "Use devices with more memory"
     if least := min(map(math.prod, search.units()), default=None):
         advice = f"It needs at least {least} devices: use --hosts {math.ceil(least / per_host)}"
-    raise EngineError(f"The model ({size}) and its longest request fit in no layout. {advice}, or --quantization int8.")
+    raise EngineError(f"The model ({size}) and its longest request fit nowhere. {advice}, or try int8.")
 
 
 def _report(search: Search, ranking: list[Ranked], per_host: int, model: str) -> None:
     targets, basis, best = search.targets, search.cost.basis, ranking[0].candidate
     tokens_in, tokens_out = search.load.mean_lengths
     print(f"Simulated, with {basis} step times. Requests average {tokens_in:.0f} tokens in and {tokens_out:.0f} out.")
-    print(
-        f"Goodput is requests/s with {targets.attainment:.0%} within TTFT {targets.ttft:g} s and TPOT {targets.tpot:g} s.\n"
-    )
+    print(f"Goodput is requests/s with {targets}.\n")
     rows: list[list[object]] = [["layout", "token budget", "devices", "hosts", "goodput", "per device", "basis"]]
     for per_device, candidate in ranking:
         size = candidate.devices
@@ -158,9 +157,8 @@ def _report(search: Search, ranking: list[Ranked], per_host: int, model: str) ->
     )
     print(f"{'Splitting' if len(best.sides) == 2 else 'Not splitting'} wins, {margin}.")
     if search.devices is None:
-        print(
-            f"The model fits on {math.ceil(min(map(math.prod, search.units())) / per_host)} host(s) of {per_host} devices or more."
-        )
+        least = math.ceil(min(map(math.prod, search.units())) / per_host)
+        print(f"The fewest hosts of {per_host} devices that hold the model: {least}.")
     hosts = math.ceil(best.devices / per_host)
     words = ["minidist", "serve", "--model", model]
     for name, value in (search.base_options | best.options | ({"listen": "DRIVER:7000"} if hosts > 1 else {})).items():

@@ -110,7 +110,7 @@ def _open_results(arguments: argparse.Namespace, rows: list[Row], digest: str) -
     if name in (None, "-", "/dev/stdout"):
         return ResultStream(partial(_write, sys.stdout.buffer))
     if os.path.exists(name) and not os.path.isfile(name) and not os.path.isdir(name):  # A pipe or a device.
-        return ResultStream(partial(_write, open(name, "wb")))  # noqa: SIM115
+        return ResultStream(partial(_write, open(name, "wb")))
     return ResultFile(name, digest)
 
 

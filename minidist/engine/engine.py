@@ -164,7 +164,7 @@ class Engine:
         return limit
 
     def _warm_up(self) -> None:
-        """Send a request for each replica through the whole path, hand-over included. It leaves nothing in the cache."""
+        """Send a request for each replica through the whole path, hand-over included. None of it gets cached."""
         for index in range(len(self.dispatcher.layouts)):
             self.dispatcher.add([Sequence(f"warm-up-{index}", 0, array("i", [0]), SamplingParams(), 3)], _WarmUp())
         while self.dispatcher.homes:

@@ -26,7 +26,7 @@ class Slot:
 
 
 def place(layouts: list[ReplicaLayout], slots: list[Slot]) -> list[list[Slot]]:
-    """Each replica's slots, in rank order. A tensor-parallel group talks twice a layer, so it gets one host if it can."""
+    """Each replica's slots, in rank order. A TP group talks twice a layer, so it gets one host if it can."""
     free: dict[str, list[Slot]] = defaultdict(list)
     for slot in sorted(slots, key=lambda slot: slot.index):
         free[slot.host].append(slot)

@@ -14,7 +14,7 @@ from minidist.model.sharding import Shard, split
 from minidist.ops.attention.plain import PagedAttention
 from minidist.ops.collectives import Group
 from minidist.ops.experts import Experts
-from minidist.ops.linear import Linear, Weight
+from minidist.ops.linear import Linear, Weight, activate
 from minidist.ops.norm import Norm
 from minidist.ops.quantized import widen
 from minidist.pulse import Pulse
@@ -40,7 +40,7 @@ class SelfAttention:
     head_dim: int
     window: int | None
 
-    def __call__(self, x: Tensor, batch: Batch, rotation: Tensor | None, cache: Tensor, add: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, rotation: Tensor | None, cache: Tensor) -> Tensor:
         qkv = self.qkv(x).view(-1, self.heads + 2 * self.kv_heads, self.head_dim)  # [T, H + 2G, D]
         qk = qkv[:, : self.heads + self.kv_heads]
         if self.q_norm and self.k_norm:
@@ -52,19 +52,18 @@ class SelfAttention:
             wide = qk.float()
             wide.view(torch.complex64).mul_(rotation)
             qk.copy_(wide)
-        return self.out(batch.attention(qkv, cache, self.window), add=add)
+        return self.out(batch.attention(qkv, cache, self.window))
 
 
 @dataclass
 class MLP:
-    gate: Linear | None
-    up: Linear
+    up: Linear  # When gated, its first half is the gate.
     down: Linear
     activation: str
+    gated: bool
 
-    def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
-        inner = self.up(x, times=self.gate(x, self.activation)) if self.gate else self.up(x, self.activation)
-        return self.down(inner, add=add)
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(activate(self.up(x), self.activation, self.gated))
 
 
 @dataclass
@@ -78,7 +77,7 @@ class Mixture:
     shared: MLP | None
     shared_gate: Linear | None
 
-    def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
         scores = self.router(x).softmax(-1, dtype=torch.float32)
         shares, chosen = scores.topk(self.active)  # [T, active]
         if self.normalize:
@@ -89,7 +88,7 @@ class Mixture:
         y = (outputs.view(*shares.shape, -1) * shares[..., None].to(x.dtype)).sum(1)
         if self.shared and self.shared_gate:
             y += self.shared(x) * self.shared_gate(x).sigmoid()
-        return y if add is None else y + add
+        return y
 
 
 @dataclass
@@ -102,10 +101,11 @@ class Layer:
 
     def __call__(self, x: Tensor, batch: Batch, rotation: Tensor | None, cache: Tensor, tp: Group) -> Tensor:
         if self.norm_first:
-            x = tp.all_reduce(self.attention(self.attention_norm(x), batch, rotation, cache, add=tp.once(x)))
-            return tp.all_reduce(self.mlp(self.mlp_norm(x), add=tp.once(x)))
-        x = self.attention_norm(tp.all_reduce(self.attention(x, batch, rotation, cache, add=tp.once(x))))
-        return self.mlp_norm(tp.all_reduce(self.mlp(x, add=tp.once(x))))
+            x += tp.all_reduce(self.attention(self.attention_norm(x), batch, rotation, cache))
+            x += tp.all_reduce(self.mlp(self.mlp_norm(x)))
+            return x
+        x = self.attention_norm(x + tp.all_reduce(self.attention(x, batch, rotation, cache)))
+        return self.mlp_norm(x + tp.all_reduce(self.mlp(x)))
 
 
 @dataclass

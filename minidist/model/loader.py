@@ -16,7 +16,6 @@ from minidist.model.spec import Experts
 from minidist.model.weights import WeightReader, map_rows
 from minidist.ops.collectives import Group
 from minidist.ops.experts import GroupedExperts, LoopedExperts, can_group
-from minidist.ops.hardware import return_freed_memory
 from minidist.ops.linear import Linear, PackedLinear, Weight
 from minidist.ops.norm import Norm, layer_norm, rms_norm
 from minidist.ops.quantized import make_linear
@@ -36,10 +35,8 @@ class Loader:
         decoder = Decoder(self.shard, self.reader.dtype, tp, pulse, rope, layers=[])
         self._load_ends(decoder)  # First: the largest matrix briefly exists twice, and now there is room.
         for index in tqdm(self.shard.layers, desc=label, unit="layer", leave=False, disable=label is None):
-            return_freed_memory()
             decoder.layers.append(self._layer(index))
             pulse.tick()
-        return_freed_memory()
         decoder.weight_bytes = self.bytes
         return decoder
 
@@ -105,16 +102,19 @@ class Loader:
         return SelfAttention(self._linear(qkv), self._linear(out), q_norm, k_norm, *heads, dim, window)
 
     def _mlp_weights(self, at: str, parts: tuple[str, str, str], width: int) -> list[Weight]:
-        """Gate, if there is one, then up and down."""
+        """Up, with the gate's rows before its own if there is a gate, and down."""
         spec, own = self.spec, self.shard.share(width)
         inward = parts[:2] if spec.gated_mlp else parts[1:2]
         weights = [self.layer_matrix(at + name, (width, spec.hidden_size), own, bias=spec.mlp_bias) for name in inward]
         down_bias = spec.mlp_bias and self.shard.tp_rank == 0
-        return [*weights, self.layer_matrix(at + parts[2], (spec.hidden_size, width), None, own, bias=down_bias)]
+        return [
+            self.reader.stack(weights),
+            self.layer_matrix(at + parts[2], (spec.hidden_size, width), None, own, bias=down_bias),
+        ]
 
     def _mlp(self, weights: list[Weight]) -> MLP:
-        gate = self._linear(weights[0]) if len(weights) == 3 else None
-        return MLP(gate, self._linear(weights[-2]), self._linear(weights[-1], has_outliers=True), self.spec.activation)
+        up, down = self._linear(weights[0]), self._linear(weights[1], has_outliers=True)
+        return MLP(up, down, self.spec.activation, self.spec.gated_mlp)
 
     def _mixture(self, layer: str, experts: Experts) -> Mixture:
         names, hidden = self.names, self.spec.hidden_size
@@ -142,7 +142,7 @@ class Loader:
         width, hidden, own = experts.width, self.spec.hidden_size, self.shard.share(experts.width)
         gate = read(at + "gate_up_proj", (2 * width, hidden), own)
         up = read(at + "gate_up_proj", (2 * width, hidden), range(width + own.start, width + own.stop))
-        return [gate, up, read(at + "down_proj", (hidden, width), None, own)]
+        return [self.reader.stack([gate, up]), read(at + "down_proj", (hidden, width), None, own)]
 
     def _linear(self, weight: Weight, has_outliers: bool = False) -> Linear:
         self.bytes += weight.nbytes

@@ -23,10 +23,6 @@ class Group:
         self.size: int = backend.size() if backend else 1
         self._backend, self._pulse, self._on_gpu = backend, pulse or Pulse(), on_gpu
 
-    def once(self, x: Tensor | None) -> Tensor | None:
-        """`x` on one rank only: for a term that must count once in a sum over ranks."""
-        return x if self.rank == 0 else None
-
     def all_reduce(self, x: Tensor) -> Tensor:
         if self.size == 1:
             return x

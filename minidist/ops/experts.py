@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minidist.ops import tuned
-from minidist.ops.linear import ACTIVATIONS, Weight
+from minidist.ops.linear import Weight, activate
 
 Experts = Callable[[Tensor, Tensor], Tensor]  # (rows [T * active, E], where each expert's rows end) -> [T * active, E]
 
@@ -24,15 +24,15 @@ class LoopedExperts:
 
 
 class GroupedExperts:
-    """All experts in three grouped products, with the row counts left on the device."""
+    """All experts in two grouped products, with the row counts left on the device."""
 
     def __init__(self, weights: Sequence[Sequence[Weight]], activation: str) -> None:
-        """weights: each expert's gate, up and down."""
-        self.gate, self.up, self.down = (torch.stack([expert[i].data for expert in weights]).mT for i in range(3))
-        self.activation = ACTIVATIONS[activation]
+        """weights: each expert's up, with its gate, and down."""
+        self.up, self.down = (torch.stack([expert[i].data for expert in weights]).mT for i in range(2))
+        self.activation = activation
 
     def __call__(self, rows: Tensor, ends: Tensor) -> Tensor:
-        inner = self.activation(F.grouped_mm(rows, self.gate, offs=ends)) * F.grouped_mm(rows, self.up, offs=ends)
+        inner = activate(F.grouped_mm(rows, self.up, offs=ends), self.activation, gated=True)
         return F.grouped_mm(inner, self.down, offs=ends)
 
 

@@ -1,7 +1,6 @@
 """What this machine has: devices, native number types and free memory."""
 
 import contextlib
-import ctypes
 from pathlib import Path
 
 import psutil
@@ -51,12 +50,6 @@ def host_memory() -> tuple[int, int]:
         with contextlib.suppress(OSError, ValueError):
             limit = min(limit, int(Path(file).read_text()))
     return min(memory.available, limit), limit
-
-
-def return_freed_memory() -> None:
-    """Loading leaves holes between the weights, which glibc would keep for itself."""
-    with contextlib.suppress(OSError, AttributeError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def upload(values: object, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:

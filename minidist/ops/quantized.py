@@ -39,7 +39,7 @@ def widen(weight: Weight, rows: Tensor | slice, dtype: torch.dtype) -> Tensor:
 class QuantizedLinear(Linear):
     """The plain twin: widen, then multiply. It saves memory, not time."""
 
-    def product(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
         slabs = [slice(start, start + SLAB) for start in range(0, len(self.weight.data), SLAB)]
         y = torch.cat([F.linear(x, widen(self.weight, rows, x.dtype)) for rows in slabs], dim=1)
         return y if self.weight.bias is None else y.add_(self.weight.bias)
@@ -49,6 +49,7 @@ class Int8Linear(Linear):
     """For x86 CPUs with 8-bit dot products. Both paths read the same plain int8 matrix."""
 
     FEW_ROWS = 4
+    ROWS_AT_ONCE = 256  # So that the 32-bit intermediates stay in the processor's cache.
 
     def __init__(self, weight: Weight, dtype: torch.dtype, has_outliers: bool) -> None:
         super().__init__(weight)
@@ -56,24 +57,28 @@ class Int8Linear(Linear):
         self._scale, self._narrow_scale = weight.scale, weight.scale.to(dtype)
         self._has_outliers = has_outliers
 
-    def product(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
         # A few rows are bound by memory: widen the weights in registers. More are bound by arithmetic: narrow x.
         if x.shape[0] <= self.FEW_ROWS:
             y = torch._weight_int8pack_mm(x, self.weight.data, self._narrow_scale)
         else:
-            y = self._integer_product(x)
+            y = x.new_empty(len(x), len(self._scale))
+            for start in range(0, len(x), self.ROWS_AT_ONCE):
+                rows = slice(start, start + self.ROWS_AT_ONCE)
+                y[rows] = self._integer_product(x[rows])
         return y if self.weight.bias is None else y.add_(self.weight.bias)
 
     def _integer_product(self, x: Tensor) -> Tensor:
-        wide = x.float()
-        unit = wide.abs().amax(1, keepdim=True).clamp_min_(1e-12).div_(127)
-        coarse = wide.div_(unit).round()
-        y = torch._int_mm(coarse.to(torch.int8), self.weight.data.T).float()
+        unit = x.abs().amax(1, keepdim=True).float().clamp_min_(1e-12).div_(127)
+        exact = x / unit
+        levels = exact.round()
         if self._has_outliers:
-            # One huge channel leaves the others almost no levels. A second product adds what rounding lost.
-            fine = wide.sub_(coarse).mul_(254).round_()
-            y.add_(torch._int_mm(fine.to(torch.int8), self.weight.data.T), alpha=1 / 254)
-        return y.mul_(unit).mul_(self._scale).to(x.dtype)
+            # One huge channel leaves the others almost no levels. A second set of rows carries what rounding lost.
+            levels = torch.cat([levels, exact.sub_(levels).mul_(254).round_()])
+        y = torch._int_mm(levels.to(torch.int8), self.weight.data.T).float()
+        if self._has_outliers:
+            y = y[: len(x)].add_(y[len(x) :], alpha=1 / 254)
+        return y.mul_(unit).mul_(self._scale)
 
 
 @cache

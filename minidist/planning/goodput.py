@@ -47,6 +47,9 @@ class Targets:
     tpot: float
     attainment: float = 0.9
 
+    def __str__(self) -> str:
+        return f"{self.attainment:.0%} within TTFT {self.ttft:g} s and TPOT {self.tpot:g} s"
+
     def met_by(self, sample: Sample) -> bool:
         return not sample.error and sample.ttft <= self.ttft and sample.tpot <= self.tpot
 

@@ -111,7 +111,7 @@ class Profile:
 
 
 def fit(model: str, spec: ModelSpec, options: dict[str, Any], devices: int | None) -> Profile:
-    """Runs the engine at each TP size, with every device at work as it will be in service. On a CPU a device is a core."""
+    """Runs the engine at each TP size, with every device at work, as in service. On a CPU a device is a core."""
     import torch
 
     on_gpu = options.get("device") != "cpu" and torch.cuda.is_available()

@@ -108,7 +108,7 @@ class Search:
         decode = {unit: self._decode_ceiling(unit, BUDGETS[-1], False) for unit in units}
         split = {}
         for first, second, m, n in product(units, units, (1, 2, 3), (1, 2, 3)):
-            budget = max(BUDGETS, key=lambda budget: prefill[first, budget])  # noqa: B023
+            budget = max(BUDGETS, key=lambda budget: prefill[first, budget])
             candidate = Candidate((first._replace(dp=m), second._replace(dp=n)), budget)
             if math.gcd(m, n) == 1 and candidate.devices <= (self.devices or math.inf):
                 split[candidate] = min(m * prefill[first, budget], n * decode[second])

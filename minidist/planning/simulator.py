@@ -1,4 +1,4 @@
-"""The engine on a virtual clock. The dispatcher and the schedulers are the real ones; a cost model plays the workers."""
+"""The engine on a virtual clock. The dispatcher and schedulers are the real ones; a cost model plays the workers."""
 
 import heapq
 import itertools

@@ -167,7 +167,7 @@ class ChatCall(Call):
         message = ({"role": "assistant"} if first else {}) | {"content": choice.text}
         entries = []
         for token, position in zip(choice.token_ids, choice.logprobs or (), strict=False):
-            likeliest = sorted(position, key=lambda rival: position[rival].rank)[: self.body.top_logprobs or 0]  # noqa: B023
+            likeliest = sorted(position, key=lambda rival: position[rival].rank)[: self.body.top_logprobs or 0]
             entries.append(
                 self._entry(token, position) | {"top_logprobs": [self._entry(i, position) for i in likeliest]}
             )

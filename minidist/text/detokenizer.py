@@ -16,7 +16,9 @@ class Detokenizer:
         self._decode = decode
         self._stops = stops
         self._held = ""  # Text that may yet turn out to be the start of a stop string.
-        self._restart(list(prompt[-CONTEXT:]))
+        # The window must not begin inside a character: some decoders would then spoil every byte that follows.
+        tails = [list(prompt[-count:]) for count in range(CONTEXT, CONTEXT + 4)]
+        self._restart(next((tail for tail in tails if not decode(tail).startswith(UNFINISHED)), tails[0]))
 
     def add(self, token_id: int, may_stop: bool = True) -> str:
         """The text that this token releases. At a stop string, that is the text before it, and `stopped` is set."""

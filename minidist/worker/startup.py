@@ -15,6 +15,7 @@ from minidist.model.files import locate, weight_files
 from minidist.model.loader import Loader
 from minidist.model.sharding import Shard
 from minidist.model.weights import WeightReader
+from minidist.ops.allocation import settle_allocator
 from minidist.ops.attention.cuda import FlashAttention
 from minidist.ops.attention.plain import Geometry
 from minidist.ops.attention.select import pick_attention
@@ -49,6 +50,7 @@ def start_worker(assignment: Assignment, pulse: Pulse, rendezvous: Rendezvous | 
     held_before = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
     model = _load(assignment, shard, budget, dtype, tp, pulse)
 
+    settle_allocator()
     attention = pick_attention(device, dtype, spec.head_dim, cache_dtype != dtype)
     scale = spec.attention_scale or spec.head_dim**-0.5
     geometry = Geometry(len(shard.heads), len(shard.kv_heads), spec.head_dim, block_size, 1, scale, device, dtype)

@@ -100,7 +100,8 @@ def test_a_second_run_does_only_what_is_missing_and_survives_a_torn_line(run, tm
 
 def test_results_of_format_1_are_still_recognised(tmp_path):
     (tmp_path / "in.txt").write_text("a\n")
-    stored = '{"id": 0, "text": "b", "token_ids": [98], "finish_reason": "stop", "source": {"format": 1, "input": "DIGEST", "row": 0}}\n'
+    source = {"format": 1, "input": "cbb2af6cb0557cb6", "row": 0}
+    stored = json.dumps({"id": 0, "text": "b", "token_ids": [98], "finish_reason": "stop", "source": source}) + "\n"
     (tmp_path / "out.jsonl").write_text(stored)
     assert (
         main(

@@ -91,14 +91,25 @@ def test_a_back_end_agrees_with_the_plain_twin(backend, window, seed, flash_call
     torch.testing.assert_close(run(backend), run(PagedAttention), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("offset", [-300, 300])
+def test_scores_too_large_or_small_to_exponentiate_are_still_right(offset):
+    qkv, chunks = torch.randn(500, 10, 8, generator=torch.Generator().manual_seed(0)), [Chunk([0] * 500, 0, range(32))]
+    qkv[:, :6, 0], qkv[:, 6:8, 0] = offset / GEOMETRY.scale, 1
+    fast, plain = (
+        kind(chunks, GEOMETRY)(qkv, torch.zeros(2, 200, *kind.block_shape(GEOMETRY)), None)
+        for kind in (CpuAttention, PagedAttention)
+    )
+    torch.testing.assert_close(fast, plain, atol=1e-3, rtol=0)
+
+
 def test_decodes_that_share_a_prefix_read_it_once_and_a_long_one_pads_nobody():
     shared = [Chunk([0], 325, [*range(20), 30 + i]) for i in range(12)]
     others = [Chunk([0], 5, [50 + i]) for i in range(8)] + [Chunk([0], 1599, list(range(100, 200)))]
     groups = CpuAttention(shared + others, GEOMETRY).decodes.groups
-    assert sorted((len(group.members), group.shared, group.width) for group in groups) == [
+    assert sorted((len(group.members), len(group.prefix), group.width) for group in groups) == [
         (1, 0, 100),
         (8, 0, 1),
-        (12, 20, 21),
+        (12, 20, 1),
     ]
 
 

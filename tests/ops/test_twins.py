@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from minidist.model.decoder import MLP, Mixture
 from minidist.ops import linear
 from minidist.ops.experts import GroupedExperts, LoopedExperts
-from minidist.ops.linear import ACTIVATIONS, Linear, Weight
+from minidist.ops.linear import Linear, Weight
 from minidist.ops.norm import rms_norm
 from minidist.ops.quantized import QuantizedLinear, make_linear, quantize
 
@@ -21,16 +21,15 @@ def error(ours, exact):
     return ((ours.float() - exact).norm() / exact.norm()).item()
 
 
-@pytest.mark.parametrize("rows", [1, 3, 40])
+@pytest.mark.parametrize("rows", [1, 3, 40, 300])
 @pytest.mark.parametrize("quantized", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_chosen_linear_layer_agrees_with_its_twin(dtype, quantized, rows):
     weight = Weight(torch.randn(51, 64).to(dtype) / 8, None, torch.randn(51).to(dtype))
     weight = quantize(weight, "int8") if quantized else weight
     fast, plain = make_linear(weight, dtype), (QuantizedLinear if quantized else Linear)(weight)
-    x, other = torch.randn(rows, 64).to(dtype), torch.randn(rows, 51).to(dtype)
-    for extra in ({}, {"times": other}, {"add": other}, *({"activation": name} for name in ACTIVATIONS)):
-        assert error(fast(x, **extra), plain(x, **extra).float()) < (1e-5 if dtype == torch.float32 else 0.02)
+    x = torch.randn(rows, 64).to(dtype)
+    assert error(fast(x), plain(x).float()) < (1e-5 if dtype == torch.float32 else 0.02)
 
 
 def test_an_outlier_channel_does_not_drown_the_others_in_int8():
@@ -59,9 +58,9 @@ def test_the_short_norm_agrees_with_torchs(shape, size):
 def test_grouped_experts_agree_with_the_loop_and_never_wait_for_the_device():
     def mixture(grouped, device, dtype):
         torch.manual_seed(0)
-        router, *matrices = (Weight((torch.randn(n, 16) / 4).to(device, dtype)) for n in [8] + [16] * 24)
-        weights = [matrices[i : i + 3] for i in range(0, 24, 3)]
-        looped = LoopedExperts([MLP(*map(Linear, expert), "silu") for expert in weights])
+        router, *matrices = (Weight((torch.randn(n, 16) / 4).to(device, dtype)) for n in [8] + [32, 16] * 8)
+        weights = [matrices[i : i + 2] for i in range(0, 16, 2)]
+        looped = LoopedExperts([MLP(*map(Linear, expert), "silu", True) for expert in weights])
         layer = Mixture(Linear(router), GroupedExperts(weights, "silu") if grouped else looped, 2, True, None, None)
         return layer(torch.randn(3, 16).to(device, dtype))
 

@@ -7,14 +7,14 @@ An embedding bag is a weighted sum of table rows picked by index. Both halves of
 Between the two lies a list of C *cells*, each the S scores of one head against one block. Softmax needs rectangles,
 so sequences of similar length form a group, padded to its longest. A padding cell is an empty bag and reads nothing.
 
-Sequences that begin with the same blocks form a group too. Their common cells are left empty and filled by one
-matrix product, so a shared prefix is read once and not once for each of them.
+Sequences that begin with the same blocks form a group too. Those blocks get no cells: two matrix products serve the
+whole group, so a shared prefix is read once and not once for each of them.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import takewhile
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,20 +25,38 @@ from minidist.ops.attention.plain import Geometry, Ints, visible
 from minidist.ops.attention.tiles import Pages
 
 Placed = tuple[int, Chunk]  # A decode, and its row in the step.
-MOST_PADDING = 1024  # Tokens. Padding a group by more than this costs more than the ops of another group.
+MOST_PADDING = 256  # Tokens. Padding a group by more than this costs more than the ops of another group.
 LEAST_SHARING = 2048  # Tokens saved. Sharing a prefix for less does not pay for the two products.
 
 
-@dataclass
-class Group:
+class Group(NamedTuple):
     """Its cells form a grid [G, B, R, width]."""
 
     members: list[Placed]
-    shared: int  # Leading blocks that all members have in common.
-    width: int
-    cells: slice
-    rows: Tensor | None = None  # Only with shared blocks, like `prefix`.
-    prefix: Pages | None = None
+    prefix: tuple[int, ...]  # The leading blocks that all members have in common.
+    width: int  # The blocks after those, of its longest member.
+
+
+class SharedPrefix:
+    def __init__(self, group: Group, geometry: Geometry) -> None:
+        self.geometry, self.pages = geometry, Pages(group.prefix, geometry)
+        rows, positions = np.array([(row, chunk.start) for row, chunk in group.members]).T
+        heads = np.arange(geometry.heads).reshape(geometry.kv_heads, 1, -1)  # With the members, [G, B, R].
+        self.queries = _int32(rows[:, None] * (geometry.heads + 2 * geometry.kv_heads) + heads).flatten()
+        self.outputs = torch.from_numpy(rows[:, None] * geometry.heads + heads).flatten()
+        self.positions = torch.from_numpy(positions.repeat(heads.shape[2]))[:, None]
+
+    def __call__(self, grid: Tensor, qkv: Tensor, cache: Tensor, window: int | None) -> Tensor:
+        """Softmax over the prefix and the grid together. The grid gets its shares, and we return the prefix's mix."""
+        keys, values = self.pages(cache)
+        length = keys.shape[2]
+        queries = qkv.view(-1, keys.shape[1]).index_select(0, self.queries).mul_(self.geometry.scale)
+        scores = torch.bmm(queries.view(len(keys), -1, keys.shape[1]), keys)  # [G, B * R, K]
+        if window is not None:
+            scores.masked_fill_(~visible(self.positions, torch.arange(length), window), -torch.inf)
+        shares = torch.cat([scores, grid], -1).softmax(-1)
+        grid.copy_(shares[..., length:])
+        return torch.bmm(shares[..., :length], values).flatten(0, 1)
 
 
 class Decodes:
@@ -65,8 +83,11 @@ class Decodes:
         self.value_offsets = _offsets(np.bincount(outputs, minlength=num_rows * heads) * size)
 
         self.scores = torch.empty(len(block), size, dtype=geometry.dtype)  # [C, S]
-        self.grids = [self.scores[group.cells].view(kv_heads, -1, group.width * size) for group in self.groups]
-        self.sharing = [(group, grid) for group, grid in zip(self.groups, self.grids, strict=True) if group.shared]
+        parts = self.scores.split([len(group.members) * heads * group.width for group in self.groups])
+        self.grids = [
+            (part.view(kv_heads, -1, group.width * size), SharedPrefix(group, geometry) if group.prefix else None)
+            for part, group in zip(parts, self.groups, strict=True)
+        ]
         self._masks: dict[int | None, Tensor] = {}
 
     def __call__(self, qkv: Tensor, cache: Tensor, window: int | None) -> Tensor:
@@ -75,28 +96,19 @@ class Decodes:
         weights = qkv.view(-1, geometry.head_dim).index_select(0, self.queries)
         products = _bag(cache.view(-1, geometry.block_size), self.key_rows, self.key_offsets, weights)
         torch.add(self._mask(window), products, alpha=geometry.scale, out=self.scores)
-        shared_values = [self._score_prefix(group, grid, qkv, cache) for group, grid in self.sharing]
-        for grid in self.grids:
-            torch.softmax(grid, -1, out=grid)
+        from_prefixes = []
+        for grid, prefix in self.grids:
+            if prefix:
+                from_prefixes.append((prefix.outputs, prefix(grid, qkv, cache, window)))
+            else:
+                torch.softmax(grid, -1, out=grid)
 
         # Unwritten slots get weight 0, and 0 * NaN is NaN: this is why a new block is zeroed.
         shares = self.scores if self.filled is None else self.scores.index_select(0, self.filled)
         output = _bag(cache.view(-1, geometry.head_dim), self.value_rows, self.value_offsets, shares)
-        output = output.view(self.num_rows, -1)
-        for (group, grid), values in zip(self.sharing, shared_values, strict=True):
-            assert group.rows is not None
-            mixed = torch.bmm(grid[..., : values.shape[1]], values).view(geometry.kv_heads, len(group.rows), -1)
-            output.index_add_(0, group.rows, mixed.transpose(0, 1).flatten(1))
-        return output
-
-    def _score_prefix(self, group: Group, grid: Tensor, qkv: Tensor, cache: Tensor) -> Tensor:
-        """Add the scores of the shared blocks to the grid, and return those blocks' values."""
-        assert group.prefix is not None and group.rows is not None
-        keys, values = group.prefix(cache)
-        queries = qkv.index_select(0, group.rows)[:, : self.geometry.heads].unflatten(1, (len(keys), -1))
-        scores = torch.bmm(queries.transpose(0, 1).flatten(1, 2), keys)  # [G, B * R, K]
-        grid[..., : keys.shape[2]].add_(scores, alpha=self.geometry.scale)
-        return values
+        for rows, mixed in from_prefixes:
+            output.index_copy_(0, rows, mixed.add_(output.index_select(0, rows)))
+        return output.view(self.num_rows, -1)
 
     def _mask(self, window: int | None) -> Tensor:
         """[C, S]: 0 where a key is visible, and -inf where not."""
@@ -118,15 +130,9 @@ def _form_groups(decodes: list[Placed], geometry: Geometry) -> Iterator[Group]:
         common = [column[0] for column in takewhile(lambda c: len(set(c)) == 1, columns)] if len(family) > 1 else []
         by_prefix[tuple(common) if len(common) * size * (len(family) - 1) >= LEAST_SHARING else ()] += family
 
-    first_cell = 0
     for prefix, family in by_prefix.items():
         for members in _by_length(family, size):
-            width = members[0][1].start // size + 1
-            cells = slice(first_cell, first_cell := first_cell + len(members) * geometry.heads * width)
-            group = Group(members, len(prefix), width, cells)
-            if prefix:
-                group.rows, group.prefix = torch.tensor([row for row, _ in members]), Pages(prefix, geometry)
-            yield group
+            yield Group(members, prefix, members[0][1].start // size + 1 - len(prefix))
 
 
 def _by_length(family: list[Placed], size: int) -> Iterator[list[Placed]]:
@@ -147,12 +153,13 @@ def _cells(group: Group, geometry: Geometry) -> Ints:
     size = geometry.block_size
     tables = np.full((len(group.members), group.width), -1)
     for table, (_, chunk) in zip(tables, group.members, strict=True):
-        table[group.shared : chunk.start // size + 1] = chunk.blocks[group.shared : chunk.start // size + 1]
+        own = chunk.blocks[len(group.prefix) : chunk.start // size + 1]
+        table[: len(own)] = own
     cells = np.empty((5, geometry.kv_heads, len(tables), geometry.heads // geometry.kv_heads, group.width), np.int64)
     cells[0] = np.array([row for row, _ in group.members])[:, None, None]
     cells[1] = np.arange(geometry.heads).reshape(geometry.kv_heads, 1, -1, 1)
     cells[2] = tables[:, None]
-    cells[3] = np.arange(group.width) * size
+    cells[3] = (len(group.prefix) + np.arange(group.width)) * size
     cells[4] = np.array([chunk.start for _, chunk in group.members])[:, None, None]
     return cells.reshape(5, -1)
 

@@ -25,7 +25,7 @@ def _table(chunk: Chunk, block_size: int) -> Sequence[int]:
 
 
 def _runs(sizes: Sequence[int], limit: int) -> list[slice]:
-    """Cut a list into runs that sum to at most `limit`. Sequences that share blocks can add up to more than the pool."""
+    """Cut a list into runs that sum to at most `limit`. Tables that share blocks can add up to more than the pool."""
     starts, total = [0], 0
     for index, size in enumerate(sizes):
         if total + size > limit and total:

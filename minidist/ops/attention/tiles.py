@@ -3,6 +3,7 @@
 A tile's scores stay in the processor's cache, and a tile skips the keys that come after it.
 """
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -13,7 +14,9 @@ from torch import Tensor
 from minidist.messages import Chunk
 from minidist.ops.attention.plain import Geometry, round_up, visible
 
-TILE = 128
+TILE = 64
+LONG_ROW = 384
+LOG2_E = math.log2(math.e)
 
 
 class Pages:
@@ -41,24 +44,38 @@ class Prompt:
         """Fills this chunk's rows of output [T, H * D]."""
         geometry, size = self.geometry, self.geometry.block_size
         keys, values = self.pages(cache)
-        # The R heads that share a KV head become more query rows, so that one product serves them all.
-        queries = (qkv[self.rows, : geometry.heads] * geometry.scale).unflatten(1, (geometry.kv_heads, -1))
-        results = output[self.rows].view(queries.shape)  # [Q, G, R, D]
-        for first in range(0, len(queries), TILE):
-            tile = queries[first : first + TILE].transpose(0, 1)  # [G, Q, R, D]
-            count, start = tile.shape[1], self.chunk.start + first
+        queries = qkv[self.rows, : geometry.heads].unflatten(1, (geometry.kv_heads, -1)).transpose(0, 1)  # [G, Q, R, D]
+        results = output[self.rows].view(-1, geometry.kv_heads, *queries.shape[2:]).transpose(0, 1)
+        for first in range(0, queries.shape[1], TILE):
+            tile, start = queries[:, first : first + TILE], self.chunk.start + first
+            count = tile.shape[1]
             if count % 16:  # oneDNN compiles a kernel for each shape that it meets, so keep to a few.
                 tile = F.pad(tile, (0, 0, 0, 0, 0, -count % 16))
             low = 0 if window is None else max(0, start - window + 1) // size * size
             high = round_up(start + count, size)
-
-            scores = torch.bmm(tile.flatten(1, 2), keys[:, :, low:high])  # [G, Q * R, K]
             # Without a window, only the keys from the tile's own first block on can be hidden.
             edge = start // size * size if window is None else low
-            mask = _mask(start - edge, tile.shape[1], high - edge, window, scores.dtype)
-            scores.view(*tile.shape[:3], -1)[..., edge - low :].add_(mask)
-            attended = torch.bmm(torch.softmax(scores, -1, out=scores), values[:, low:high])
-            results[first : first + count] = attended.view(tile.shape)[:, :count].transpose(0, 1)
+            mask = _mask(start - edge, tile.shape[1], high - edge, window, tile.dtype)
+            attended = _attend(tile, keys[:, :, low:high], values[:, low:high], mask, geometry.scale)
+            results[:, first : first + count] = attended.view(tile.shape)[:, :count]
+
+
+def _attend(tile: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """tile: [G, Q, R, D]. The R heads that share a KV head become more query rows, so one product serves them all."""
+
+    def scores(factor: float) -> Tensor:
+        products = torch.bmm((tile * factor).flatten(1, 2), keys)  # [G, Q * R, K]
+        products.view(*tile.shape[:3], -1)[..., -mask.shape[-1] :].add_(mask)
+        return products
+
+    if keys.shape[2] >= LONG_ROW:
+        # Softmax subtracts each row's maximum only to stay in range, and that is half of its cost. Try without.
+        shares = scores(scale * LOG2_E).exp2_()
+        totals = shares.sum(-1, keepdim=True)
+        least, most = totals.aminmax()
+        if least.item() > 1e-30 and most.item() < 1e30:
+            return torch.bmm(shares, values).div_(totals)
+    return torch.bmm(scores(scale).softmax(-1), values)
 
 
 @lru_cache(maxsize=32)
