@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-quick test-gpu lint
+.PHONY: run test test-quick test-gpu lint docs
 
 run: .venv/.installed
 	@$(BIN)/python run_offline.py $(ARGS)
@@ -31,3 +31,6 @@ $(BIN)/python:
 .venv/.installed-test: setup.cfg constraints.txt | $(BIN)/python
 	$(BIN)/pip install -q -c constraints.txt -e ".[test,plot]"
 	@touch $@ .venv/.installed
+
+docs: .venv/.installed
+	$(BIN)/python docs/generate.py

@@ -4,12 +4,13 @@ import contextlib
 import json
 import os
 import platform
+import shutil
 import signal
 import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +78,20 @@ def compare(runners: dict[str, Runner], name: str, seed: int, rounds: int) -> di
 def ratio(ours: list[float], theirs: list[float]) -> float:
     """The median of the rounds' ratios."""
     return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+
+
+@contextlib.contextmanager
+def shrunken_model() -> Iterator[str]:
+    """The default model's config and tokenizer with two narrow layers, to load with `load_format="dummy"`."""
+    from minidist.model.files import locate
+
+    with tempfile.TemporaryDirectory() as folder:
+        for file in locate(MODEL, weights=False).glob("*.json"):
+            shutil.copy(file, folder)
+        config = json.loads(Path(folder, "config.json").read_text())
+        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+        Path(folder, "config.json").write_text(json.dumps(config | sizes | {"num_hidden_layers": 2, "head_dim": 16}))
+        yield folder
 
 
 def machine() -> str:

@@ -20,11 +20,14 @@ def main() -> None:
     parser.add_argument("--model", default=LARGER_MODEL)
     parser.add_argument("--texts", type=int, default=16)
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--max-num-batched-tokens", type=int, default=1024)
     arguments = parser.parse_args()
+    # A budget of a few tokens sends the prompts through the kernels that decodes use.
+    budget = arguments.max_num_batched_tokens
     texts = [" ".join(text.split()) for _, text in sorted(topics.items()) if len(text) > 2500][::2][: arguments.texts]
     rows, first = [], None
     for name in arguments.settings:
-        with LLM(arguments.model, **SETTINGS[name]) as llm:
+        with LLM(arguments.model, max_num_batched_tokens=budget, **SETTINGS[name]) as llm:
             prompts = [llm.admission.tokenizer.encode(text)[:256] for text in texts]
             results = llm.generate(prompts, SamplingParams(max_tokens=0, prompt_logprobs=0), use_tqdm=False)
             size = llm.engine.workers.members()[0].ready.weight_bytes

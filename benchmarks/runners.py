@@ -68,30 +68,51 @@ def transformers(model: str, dtype: str, device: str = "cpu", batch_size: int = 
     return generate
 
 
-def llama_cpp(model: str, server: str, gguf: str, slots: int) -> Generate:
+def spawn(command: list[str]) -> tuple[str, subprocess.Popen[bytes]]:
+    """Starts a server on a free loopback port, and returns once it is healthy."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    flags = f"-t {os.cpu_count()} -fa on -kvu -np {slots} -c 32768 --host 127.0.0.1 --port {port}"
-    process = subprocess.Popen([server, "-m", gguf, *flags.split()])
+    process = subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)])
     while True:
         try:
             urllib.request.urlopen(f"http://127.0.0.1:{port}/health").close()
-            break
+            return f"http://127.0.0.1:{port}", process
         except OSError:
             if process.poll() is not None:
                 raise
             time.sleep(0.1)
 
-    def complete(request: tuple[list[int], int]) -> int:
-        body = {"prompt": request[0], "n_predict": request[1], "temperature": 0, "ignore_eos": True}
-        with urllib.request.urlopen(f"http://127.0.0.1:{port}/completion", json.dumps(body).encode()) as reply:
-            return int(json.load(reply)["tokens_predicted"])
 
+def _all_at_once(complete: Callable[[list[int], int], int]) -> Generate:
     def generate(requests: Requests) -> int:
         with ThreadPoolExecutor(len(requests)) as pool:
-            return sum(pool.map(complete, requests))
+            return sum(pool.map(lambda request: complete(*request), requests))
 
     return generate
+
+
+def minidist_server(model: str) -> Generate:
+    url, _ = spawn([sys.executable, "-m", "minidist", "serve", "--model", model])
+
+    def complete(prompt: list[int], count: int) -> int:
+        body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        with urllib.request.urlopen(f"{url}/v1/completions", json.dumps(body).encode()) as reply:
+            chunks = [json.loads(line[6:]) for line in reply if line.startswith(b"data: {")]
+        return int(chunks[-1]["usage"]["completion_tokens"])
+
+    return _all_at_once(complete)
+
+
+def llama_cpp(model: str, server: str, gguf: str, slots: int) -> Generate:
+    url, _ = spawn([server, "-m", gguf, *f"-t {os.cpu_count()} -fa on -kvu -np {slots} -c 32768".split()])
+
+    def complete(prompt: list[int], count: int) -> int:
+        body = {"prompt": prompt, "n_predict": count, "temperature": 0, "ignore_eos": True}
+        with urllib.request.urlopen(f"{url}/completion", json.dumps(body).encode()) as reply:
+            return int(json.load(reply)["tokens_predicted"])
+
+    return _all_at_once(complete)
 
 
 if __name__ == "__main__":

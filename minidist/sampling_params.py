@@ -1,8 +1,11 @@
 """How a request chooses its tokens and when it ends."""
 
+import contextlib
+import copy
+import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from minidist.declarations import check_fields, check_number, option, refuse
 from minidist.errors import InvalidArgument
@@ -11,6 +14,9 @@ MAX_CHOICES = 128
 MAX_LOGPROBS = 100
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
+MAX_ENTRIES = 1024  # In logit_bias and in stop_token_ids. Every step pays for them.
+MAX_ARGUMENT_BYTES = 2**16
+C = TypeVar("C", bound=Collection[Any])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,11 +56,10 @@ class SamplingParams:
             raise InvalidArgument(message, "min_tokens")
         # Keep checked copies, so that a caller's later edits cannot reach a running request.
         stop_ids = _items("stop_token_ids", self.stop_token_ids)
-        processors = _mapping("logits_processors", self.logits_processors)
         object.__setattr__(self, "stop", _stop_strings(self.stop))
         object.__setattr__(self, "stop_token_ids", [check_number("stop_token_ids", i, int) for i in stop_ids])
         object.__setattr__(self, "logit_bias", _biases(self.logit_bias))
-        object.__setattr__(self, "logits_processors", {str(name): value for name, value in processors.items()})
+        object.__setattr__(self, "logits_processors", _processors(self.logits_processors))
 
     @property
     def has_penalties(self) -> bool:
@@ -64,13 +69,28 @@ class SamplingParams:
 def _items(name: str, value: Any) -> Collection[Any]:
     if value is not None and not isinstance(value, list | tuple | set | frozenset | range):
         raise refuse(name, "a list", value)
-    return value or ()
+    return _few(name, value or ())
 
 
 def _mapping(name: str, value: Any) -> Mapping[Any, Any]:
     if value is not None and not isinstance(value, Mapping):
         raise refuse(name, "a mapping", value)
-    return value or {}
+    return _few(name, value or {})
+
+
+def _few(name: str, values: C) -> C:
+    if len(values) > MAX_ENTRIES:
+        raise InvalidArgument(f"{name} has {len(values):,} entries, and the limit is {MAX_ENTRIES:,}.", name)
+    return values
+
+
+def _processors(value: Any) -> dict[str, Any]:
+    """The arguments travel to other processes with every step, so they must be plain data, and small."""
+    processors = {str(name): argument for name, argument in _mapping("logits_processors", value).items()}
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        if len(json.dumps(processors)) <= MAX_ARGUMENT_BYTES:
+            return copy.deepcopy(processors)
+    raise refuse("logits_processors", f"plain data of at most {MAX_ARGUMENT_BYTES:,} bytes as JSON", value)
 
 
 def _stop_strings(value: Any) -> list[str]:

@@ -195,6 +195,8 @@ def test_filters_that_are_off_change_nothing(llm, settings):
         {"logprobs": 999999},
         {"stop": [""]},
         {"n": 0},
+        {"logits_processors": {"script": print}},
+        {"stop_token_ids": [1] * 1025},
         {"n": True},
         {"max_tokens": 1.5},
         {"min_tokens": 17},

@@ -7,6 +7,7 @@ import time
 from array import array
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -79,7 +80,7 @@ class Engine:
         """End those that have not ended. One that is in a step ends when the step returns."""
         live = [request for request in requests if not request.wait(0)]
         if live:
-            self._inbox.put(lambda: [self.dispatcher.abort(seq) for request in live for seq in request.sequences])
+            self._inbox.put(partial(self._abort, live))
         deadline = time.monotonic() + self.dispatcher.options.step_timeout
         for request in live if wait and threading.current_thread() is not self._thread else ():
             request.wait(max(0, deadline - time.monotonic()))
@@ -146,6 +147,11 @@ class Engine:
             for request in self._arriving:
                 self.dispatcher.add(request.sequences, request)
             self._arriving = []
+
+    def _abort(self, requests: list[Request]) -> None:
+        for request in requests:
+            for seq in request.sequences:
+                self.dispatcher.abort(seq)
 
     def _start(self) -> tuple[int, str]:
         self.workers.start()

@@ -13,7 +13,8 @@ ACTIVATIONS = ("silu", "relu", "gelu", "gelu_new", "gelu_pytorch_tanh")
 
 
 def llama(config: Config) -> ModelSpec:
-    heads = config["num_attention_heads"]
+    heads, rope = config["num_attention_heads"], _rope(config)
+    stretched = rope["original_max_position_embeddings"] * rope["factor"] if rope["rope_type"] == "yarn" else 0
     return ModelSpec(
         vocab_size=config["vocab_size"],
         hidden_size=config["hidden_size"],
@@ -22,9 +23,9 @@ def llama(config: Config) -> ModelSpec:
         num_kv_heads=config.get("num_key_value_heads") or heads,
         head_dim=config.get("head_dim") or config["hidden_size"] // heads,
         mlp_size=config["intermediate_size"],
-        max_positions=config["max_position_embeddings"],
+        max_positions=max(config["max_position_embeddings"], int(stretched)),
         norm_eps=config["rms_norm_eps"],
-        rope=_rope(config),
+        rope=rope,
         activation=config.get("hidden_act", "silu"),
         qkv_bias=config.get("attention_bias", False),
         out_bias=config.get("attention_bias", False),
@@ -184,6 +185,7 @@ def _rope(config: Config) -> dict[str, Any]:
     rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope["rope_type"] = rope.get("rope_type") or rope.get("type") or "default"
     rope.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
+    rope["factor"] = rope.get("factor") or config["max_position_embeddings"] / rope["original_max_position_embeddings"]
     _check("RoPE kind", rope["rope_type"], ROPE_KINDS)
     _require(config | rope, partial_rotary_factor=1.0)
     return rope

@@ -98,14 +98,17 @@ class Layer:
     mlp_norm: Norm
     mlp: MLP | Mixture
     norm_first: bool
+    residual_scale: float
 
     def __call__(self, x: Tensor, batch: Batch, rotation: Tensor | None, cache: Tensor, tp: Group) -> Tensor:
+        def add(update: Tensor) -> Tensor:
+            return x.add_(tp.all_reduce(update), alpha=self.residual_scale)
+
         if self.norm_first:
-            x += tp.all_reduce(self.attention(self.attention_norm(x), batch, rotation, cache))
-            x += tp.all_reduce(self.mlp(self.mlp_norm(x)))
-            return x
-        x = self.attention_norm(x + tp.all_reduce(self.attention(x, batch, rotation, cache)))
-        return self.mlp_norm(x + tp.all_reduce(self.mlp(x)))
+            add(self.attention(self.attention_norm(x), batch, rotation, cache))
+            return add(self.mlp(self.mlp_norm(x)))
+        x = self.attention_norm(add(self.attention(x, batch, rotation, cache)))
+        return self.mlp_norm(add(self.mlp(x)))
 
 
 @dataclass
@@ -159,4 +162,6 @@ class Decoder:
         assert self.head is not None
         widths = [len(split(self.shard.spec.vocab_size, self.tp.size, rank)) for rank in range(self.tp.size)]
         self.pulse.tick()
+        if self.shard.spec.logit_scale != 1:
+            states = states * self.shard.spec.logit_scale
         return self.tp.gather_columns(self.head(states), widths)

@@ -48,7 +48,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as ARCHITECTURE_OF
 
     raw = read_json(folder / "config.json")
-    kind = raw.get("model_type")
+    kind = str(raw.get("model_type"))
     if kind not in ARCHITECTURE_OF:
         return raw
     try:

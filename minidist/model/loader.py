@@ -58,7 +58,7 @@ class Loader:
         if shard.is_last:
             tied = decoder.embedding if spec.tied_embeddings else None
             head = tied or table(prefix + names.embedding if spec.tied_embeddings else names.head)
-            decoder.head = self._linear(head, has_outliers=True)
+            decoder.head = self._linear(head)
             if tied and not isinstance(decoder.head, PackedLinear):
                 self.bytes -= tied.nbytes  # Both use the same memory.
             if spec.final_norm:
@@ -76,9 +76,8 @@ class Loader:
         else:
             mlp = self._mlp(self._mlp_weights(at + names.mlp, (names.gate, names.up, names.down), spec.mlp_size))
         attention = self._attention(at, spec.window(index))
-        return Layer(
-            self._norm(at + names.attention_norm), attention, self._norm(at + names.mlp_norm), mlp, spec.norm_first
-        )
+        attention_norm, mlp_norm = self._norm(at + names.attention_norm), self._norm(at + names.mlp_norm)
+        return Layer(attention_norm, attention, mlp_norm, mlp, spec.norm_first, spec.residual_scale)
 
     def _attention(self, at: str, window: int | None) -> SelfAttention:
         spec, names, dim = self.spec, self.names, self.spec.head_dim
@@ -113,7 +112,7 @@ class Loader:
         ]
 
     def _mlp(self, weights: list[Weight]) -> MLP:
-        up, down = self._linear(weights[0]), self._linear(weights[1], has_outliers=True)
+        up, down = self._linear(weights[0]), self._linear(weights[1])
         return MLP(up, down, self.spec.activation, self.spec.gated_mlp)
 
     def _mixture(self, layer: str, experts: Experts) -> Mixture:
@@ -144,9 +143,9 @@ class Loader:
         up = read(at + "gate_up_proj", (2 * width, hidden), range(width + own.start, width + own.stop))
         return [self.reader.stack([gate, up]), read(at + "down_proj", (hidden, width), None, own)]
 
-    def _linear(self, weight: Weight, has_outliers: bool = False) -> Linear:
+    def _linear(self, weight: Weight) -> Linear:
         self.bytes += weight.nbytes
-        return make_linear(weight, self.reader.dtype, has_outliers)
+        return make_linear(weight, self.reader.dtype)
 
     def _norm(self, name: str) -> Norm:
         shape, eps = (self.spec.hidden_size,), self.spec.norm_eps

@@ -28,7 +28,7 @@ class Rope:
 
 def pair_channels(weight: Tensor, head_dim: int) -> Tensor:
     """Checkpoints pair channel i with i + D / 2. Reorder a q or k weight's rows so that each pair is adjacent."""
-    return weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
+    return torch.unflatten(weight, 0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
 
 
 def _ramp(x: Tensor, low: float, high: float) -> Tensor:

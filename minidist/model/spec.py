@@ -73,6 +73,8 @@ class ModelSpec:
     tied_embeddings: bool = False
     embedding_size: int | None = None  # Set when embeddings are narrower than the layers, and projected in and out.
     embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # Of what attention and the MLP add to a token's state.
+    logit_scale: float = 1.0
     saved_dtype: str | None = None
 
     def window(self, layer: int) -> int | None:

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minidist.ops import tuned
-from minidist.ops.hardware import cpu_has
 from minidist.ops.linear import Linear, Weight, full_width_linear
 
 FORMATS = {"int8": (torch.int8, 127.0), "fp8": (torch.float8_e4m3fn, 448.0)}  # The type, and its largest value.
@@ -46,58 +45,40 @@ class QuantizedLinear(Linear):
 
 
 class Int8Linear(Linear):
-    """For x86 CPUs with 8-bit dot products. Both paths read the same plain int8 matrix."""
+    """For CPUs, in bf16. Activations keep all their bits: rounding them too costs perplexity, and saves little time."""
 
-    FEW_ROWS = 4
-    ROWS_AT_ONCE = 256  # So that the 32-bit intermediates stay in the processor's cache.
+    KERNEL_ROWS = 4  # What the kernel multiplies in one pass over the weight.
+    FEW_ROWS = 12
 
-    def __init__(self, weight: Weight, dtype: torch.dtype, has_outliers: bool) -> None:
-        super().__init__(weight)
+    def __init__(self, weight: Weight) -> None:
         assert weight.scale is not None
-        self._scale, self._narrow_scale = weight.scale, weight.scale.to(dtype)
-        self._has_outliers = has_outliers
+        self._data, self._scale, self._bias = weight.data, weight.scale.bfloat16(), weight.bias
 
     def __call__(self, x: Tensor) -> Tensor:
-        # A few rows are bound by memory: widen the weights in registers. More are bound by arithmetic: narrow x.
-        if x.shape[0] <= self.FEW_ROWS:
-            y = torch._weight_int8pack_mm(x, self.weight.data, self._narrow_scale)
-        else:
-            y = x.new_empty(len(x), len(self._scale))
-            for start in range(0, len(x), self.ROWS_AT_ONCE):
-                rows = slice(start, start + self.ROWS_AT_ONCE)
-                y[rows] = self._integer_product(x[rows])
-        return y if self.weight.bias is None else y.add_(self.weight.bias)
-
-    def _integer_product(self, x: Tensor) -> Tensor:
-        unit = x.abs().amax(1, keepdim=True).float().clamp_min_(1e-12).div_(127)
-        exact = x / unit
-        levels = exact.round()
-        if self._has_outliers:
-            # One huge channel leaves the others almost no levels. A second set of rows carries what rounding lost.
-            levels = torch.cat([levels, exact.sub_(levels).mul_(254).round_()])
-        y = torch._int_mm(levels.to(torch.int8), self.weight.data.T).float()
-        if self._has_outliers:
-            y = y[: len(x)].add_(y[len(x) :], alpha=1 / 254)
-        return y.mul_(unit).mul_(self._scale)
+        if x.shape[0] <= self.KERNEL_ROWS:  # Bound by memory, so widen the weight in registers.
+            y = torch._weight_int8pack_mm(x, self._data, self._scale)
+        elif x.shape[0] <= self.FEW_ROWS:
+            y = torch.cat([torch._weight_int8pack_mm(r, self._data, self._scale) for r in x.split(self.KERNEL_ROWS)])
+        else:  # Bound by arithmetic, so widen it once. bf16 holds every int8 exactly, and the scale can come last.
+            parts = [F.linear(x, slab.bfloat16()) for slab in self._data.split(SLAB)]
+            y = (parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)).mul_(self._scale)
+        return y if self._bias is None else y.add_(self._bias)
 
 
 @cache
-def has_int8_kernels() -> bool:
-    """Without VNNI the integer product is slow or saturates. The ops are private, so check them against the twin."""
-    weight = quantize(Weight(torch.linspace(-1, 1, 2048).view(32, 64)), "int8")
-    x = torch.linspace(-1, 2, 512).view(8, 64).bfloat16()
+def has_int8_kernel() -> bool:
+    """The op is private, so trust it only if it agrees with the twin here."""
+    weight, x = quantize(Weight(torch.linspace(-1, 1, 2048).view(32, 64)), "int8"), torch.eye(2, 64).bfloat16()
     try:
-        fast, plain = Int8Linear(weight, x.dtype, has_outliers=True), QuantizedLinear(weight)
-        return cpu_has("vnni") and all(torch.allclose(fast(r), plain(r), rtol=0.05, atol=0.1) for r in (x[:1], x))
+        return torch.allclose(Int8Linear(weight)(x), QuantizedLinear(weight)(x), atol=0.02)
     except (AttributeError, RuntimeError):
         return False
 
 
-def make_linear(weight: Weight, dtype: torch.dtype, has_outliers: bool = False) -> Linear:
+def make_linear(weight: Weight, dtype: torch.dtype) -> Linear:
     """The fastest layer for this weight on this machine, for inputs of `dtype`."""
     if weight.scale is None:
         return full_width_linear(weight)
     suits = weight.data.is_cpu and weight.data.dtype == torch.int8 and weight.data.shape[1] % 16 == 0
-    if tuned() and suits and dtype == torch.bfloat16 and has_int8_kernels():
-        return Int8Linear(weight, dtype, has_outliers)
-    return QuantizedLinear(weight)
+    fast = tuned() and suits and dtype == torch.bfloat16 and has_int8_kernel()
+    return Int8Linear(weight) if fast else QuantizedLinear(weight)

@@ -72,7 +72,12 @@ class Server:
         return [future.result() for future in futures]
 
     def _complete(self, arrival: Arrival, sample: Sample) -> Sample:
-        body = {"model": self.model, "prompt": arrival.prompt, "max_tokens": arrival.max_tokens, "temperature": 0}
+        body: dict[str, Any] = {
+            "model": self.model,
+            "prompt": arrival.prompt,
+            "max_tokens": arrival.max_tokens,
+            "temperature": 0,
+        }
         body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
         sample.error = "The stream ended before the answer did."
         try:

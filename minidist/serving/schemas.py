@@ -41,7 +41,7 @@ class Body(Part):
             problems = error.errors(include_url=False)
             field = problems[0]["loc"][:1]
             problem = max(
-                (p for p in problems if p["loc"][:1] == field), key=lambda p: (len(p["loc"]), p["type"] == "too_long")
+                (p for p in problems if p["loc"][:1] == field), key=lambda p: (p["type"] == "too_long", len(p["loc"]))
             )
             where = ".".join(str(step)[:60] for step in problem["loc"] if "[" not in str(step) and step != "str")
             if problem["type"] == "extra_forbidden":

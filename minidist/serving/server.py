@@ -6,7 +6,7 @@ import signal
 import socket
 import threading
 import time
-from typing import Any
+from typing import Any, cast
 
 from flask import Flask
 from waitress.channel import HTTPChannel
@@ -26,7 +26,7 @@ class JsonErrorTask(ErrorTask):
     """What waitress refuses by itself gets OpenAI's shape too."""
 
     def execute(self) -> None:
-        error: Any = self.request.error
+        error = cast(Any, self.request).error
         message = f"The request body was refused. {TOO_LARGE}" if error.code == 413 else f"{error.reason}: {error.body}"
         body = json.dumps(ApiError(error.code, message).body).encode()
         error.to_response = lambda *_: (f"{error.code} {error.reason}", [("Content-Type", "application/json")], body)

@@ -21,22 +21,15 @@ def error(ours, exact):
     return ((ours.float() - exact).norm() / exact.norm()).item()
 
 
-@pytest.mark.parametrize("rows", [1, 3, 40, 300])
+@pytest.mark.parametrize("rows", [1, 3, 9, 40])
 @pytest.mark.parametrize("quantized", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_chosen_linear_layer_agrees_with_its_twin(dtype, quantized, rows):
-    weight = Weight(torch.randn(51, 64).to(dtype) / 8, None, torch.randn(51).to(dtype))
+    weight = Weight(torch.randn(4201, 64).to(dtype) / 8, None, torch.randn(4201).to(dtype))
     weight = quantize(weight, "int8") if quantized else weight
     fast, plain = make_linear(weight, dtype), (QuantizedLinear if quantized else Linear)(weight)
     x = torch.randn(rows, 64).to(dtype)
     assert error(fast(x), plain(x).float()) < (1e-5 if dtype == torch.float32 else 0.02)
-
-
-def test_an_outlier_channel_does_not_drown_the_others_in_int8():
-    x, data = torch.randn(32, 256).bfloat16(), torch.randn(64, 256)
-    x[:, 0], data[:, 0] = 300, 0
-    layer = make_linear(quantize(Weight(data), "int8"), torch.bfloat16, has_outliers=True)
-    assert error(layer(x), F.linear(x.float(), data)) < 0.02
 
 
 def test_the_plain_layer_runs_where_the_private_ops_are_missing(monkeypatch):

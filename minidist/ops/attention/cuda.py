@@ -121,7 +121,7 @@ class PaddedAttention(PagedAttention):
     def __call__(self, qkv: Tensor, cache: Tensor, window: int | None) -> Tensor:
         self.store(qkv, cache)
         queries = qkv[:, : self.geometry.heads].unflatten(1, (self.geometry.kv_heads, -1))  # [T, G, R, D]
-        output = queries.new_empty(queries.shape)
+        output: Tensor = queries.new_empty(queries.shape)
         for rows, positions, blocks in self.groups:
             keys, values = self.gather(cache, blocks).unflatten(1, (len(rows), -1)).transpose(2, 3)  # [B, G, K, D]
             # The R heads that share a KV head become more query rows: masked SDPA kernels lack grouped heads.

@@ -1,0 +1,48 @@
+"""The worked extensions, with several ranks."""
+
+import json
+
+import pytest
+import torch
+
+from minidist.cli.main import main
+from tests import tiny
+from tests.tiny import assert_matches, greedy, prompts, tokens
+
+pytestmark = pytest.mark.processes
+
+
+def test_the_new_architecture_matches_transformers(start, tmp_path, monkeypatch):
+    scales = {
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.1,
+        "residual_multiplier": 0.4,
+        "logits_scaling": 2.0,
+    }
+    monkeypatch.setitem(tiny.FAMILIES, "granite", ("Granite", tiny.LLAMA | scales))
+    folder = tiny.save_model(tmp_path, "granite")
+    with start(folder, plugins=["examples.plugins.granite"], prefill="tp=2", decode="pp=2") as llm:
+        assert_matches(folder, llm.generate(prompts(5, 40), greedy(prompt_logprobs=1)))
+
+
+def test_the_logits_processor_matches_transformers(start, model):
+    (prompt,) = prompts(30)
+    expected = tiny.reference(model).generate(
+        torch.tensor([prompt]), max_new_tokens=80, no_repeat_ngram_size=2, eos_token_id=None
+    )
+    with start(plugins=["examples.plugins.no_repeat"], tensor_parallel_size=2) as llm:
+        banned, free = tokens(
+            llm.generate([prompt] * 2, [greedy(80, logits_processors={"no_repeat_ngram": 2}), greedy(80)])
+        )
+    assert banned == expected[0, 30:].tolist() != free
+
+
+def test_the_policy_serves_the_shortest_first_and_bench_accepts_it(start, model, tmp_path):
+    plugin = "examples.plugins.shortest_first"
+    with start(plugins=[plugin], scheduling_policy="shortest-first", pipeline_parallel_size=2, max_num_seqs=1) as llm:
+        results = llm.generate(prompts(40, 5, 20), greedy())
+    assert_matches(model, results)
+    assert [len(r.prompt_token_ids) for r in sorted(results, key=lambda r: dict(r.events)["finished"])] == [5, 20, 40]
+    flags = ["--plugins", plugin, "--scheduling-policy", "shortest-first", "--workload", "20:4", "--rate", "100"]
+    assert main(["bench", "--model", model, "--output", str(tmp_path / "r.json"), *flags]) == 0
+    assert json.loads((tmp_path / "r.json").read_text())["options"]["scheduling_policy"] == "shortest-first"
