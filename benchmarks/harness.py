@@ -10,7 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -63,21 +63,25 @@ class Runner:
             os.killpg(self._process.pid, number)
 
 
-def compare(runners: dict[str, Runner], name: str, seed: int, rounds: int) -> dict[str, list[float]]:
+def compare(
+    runners: dict[str, Runner], name: str, seed: int, rounds: int, once: Container[str] = ()
+) -> dict[str, list[float]]:
     """Output tokens a second in each round. A round has a seed of its own, and all engines get the same requests."""
-    for runner in runners.values():
-        runner.seconds(workloads.warm_up(name))
+    for label, runner in runners.items():
+        runner.seconds(workloads.warm_up(name)[: 2 if label == "transformers" else None])  # It compiles nothing.
     rates: dict[str, list[float]] = {label: [] for label in runners}
     for round_ in range(rounds):
         for label, runner in runners.items():
+            if round_ and label in once:
+                continue
             rates[label].append(runner.rate(workloads.make(name, seed * 100 + round_)))
             print(f"{name}, round {round_ + 1}, {label}: {rates[label][-1]:.1f} tokens/s", file=sys.stderr)
     return rates
 
 
 def ratio(ours: list[float], theirs: list[float]) -> float:
-    """The median of the rounds' ratios."""
-    return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+    """The median of the ratios of the rounds that both ran."""
+    return statistics.median(a / b for a, b in zip(ours, theirs, strict=False))
 
 
 @contextlib.contextmanager

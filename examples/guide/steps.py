@@ -33,9 +33,8 @@ while scheduler.waiting or scheduler.running:
         print(f"  copy {copy.direction}: {copy.source} -> {copy.target}")
     step = scheduler.complete()
     for seq, chunk in zip(step.sequences, step.chunks, strict=True):
-        print(
-            f"  {seq.request_id} computes {''.join(map(chr, chunk.token_ids))!r} at {chunk.start}, blocks {chunk.blocks}"
-        )
+        text = "".join(map(chr, chunk.token_ids))
+        print(f"  {seq.request_id} computes {text!r} at {chunk.start}, blocks {chunk.blocks}")
         if chunk.draw:
             seq.token_ids.append(ord("."))  # Our "model" always answers with a dot.
         if len(seq.token_ids) == seq.max_len:

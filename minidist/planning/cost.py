@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple, Protocol
 
 from minidist.config import ReplicaLayout
@@ -41,7 +41,7 @@ class CostModel(Protocol):
     def stage_seconds(self, layout: ReplicaLayout, shape: Shape) -> list[float]:
         """The step's time in each pipeline stage."""
 
-    def transfer_seconds(self, num_tokens: int) -> float: ...
+    def transfer_seconds(self, num_tokens: float, source: ReplicaLayout, target: ReplicaLayout) -> float: ...
 
     def kv_tokens(self, layout: ReplicaLayout) -> int:
         """What a replica's pool holds. Not positive if the model does not fit."""
@@ -67,7 +67,7 @@ DEVICES = {
 # The shares of the published rates that real kernels reach, and fixed costs. The same for every device and model.
 ARITHMETIC_SHARE, BANDWIDTH_SHARE, LINK_SHARE = 0.7, 0.8, 0.7
 LAYER_SECONDS, LINK_SECONDS, NETWORK_SECONDS = 80e-6, 15e-6, 100e-6
-STAGING_RATE = 8e9  # KV is handed over through host memory, which bounds it however fast the network is.
+STAGING_RATE = 4e9  # Bytes a second that a pair of ranks can hand over through host memory.
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Estimate:
         flops, bandwidth = self.device.tflops * 1e12 * ARITHMETIC_SHARE, self.device.memory_gbps * 1e9 * BANDWIDTH_SHARE
         stored, active = (parameters / tp for parameters in self._layer_parameters)
         heads, kv_heads = -(-spec.num_heads // tp), -(-spec.num_kv_heads // tp)
-        depths = [len(split(spec.num_layers, layout.pp, stage)) for stage in range(layout.pp)]
+        depths = stage_depths(spec.num_layers, layout.pp)
         read = min(stored, active * tokens) * self.weight_bytes  # A few tokens meet only a few experts.
         read += shape.decode_context * 2 * kv_heads * spec.head_dim * self.kv_bytes
         arithmetic = 2 * active * tokens + 4 * shape.prompt_pairs * heads * spec.head_dim
@@ -97,9 +97,13 @@ class Estimate:
         hop = self._send_seconds(activations, layout.size)
         return [depth * layer + hop for depth in depths[:-1]] + [depths[-1] * layer + (head if shape.sampled else 0)]
 
-    def transfer_seconds(self, num_tokens: int) -> float:
+    def transfer_seconds(self, num_tokens: float, source: ReplicaLayout, target: ReplicaLayout) -> float:
         size = num_tokens * Shard(self.spec, ReplicaLayout(), 0).kv_numbers_per_token * self.kv_bytes
-        return NETWORK_SECONDS + size / min(STAGING_RATE, self.device.network_gbps * 1e9 * LINK_SHARE)
+        pairs = min(source.size, target.size)
+        rate = pairs * STAGING_RATE
+        if source.size + target.size > self.devices_per_host:
+            rate = min(rate, -(-pairs // self.devices_per_host) * self.device.network_gbps * 1e9 * LINK_SHARE)
+        return NETWORK_SECONDS + size / rate
 
     def kv_tokens(self, layout: ReplicaLayout) -> int:
         return kv_tokens_in(
@@ -116,6 +120,11 @@ class Estimate:
         if ranks <= self.devices_per_host:
             return LINK_SECONDS + size / (self.device.link_gbps / 2 * 1e9 * LINK_SHARE)
         return NETWORK_SECONDS + size / (self.device.network_gbps * 1e9 * LINK_SHARE)
+
+
+@cache
+def stage_depths(num_layers: int, pp: int) -> list[int]:
+    return [len(split(num_layers, pp, stage)) for stage in range(pp)]
 
 
 def kv_tokens_in(memory: float, spec: ModelSpec, layout: ReplicaLayout, weight_bytes: int, kv_bytes: int) -> int:

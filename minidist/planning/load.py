@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -39,7 +40,7 @@ class Load:
     burstiness: float = 1.0  # The gaps' deviation over their mean: 1 is Poisson, more is bursty, and 0 is even.
     seed: int = 0
 
-    @property
+    @cached_property
     def mean_lengths(self) -> tuple[float, float]:
         return sum(i for i, _ in self.lengths) / len(self.lengths), sum(o for _, o in self.lengths) / len(self.lengths)
 
@@ -50,9 +51,6 @@ class Load:
         unit = count / rate / (sum(gaps) or 1)  # Even a short run then has exactly the rate that was asked for.
         times = accumulate(gap * unit for gap in gaps)
         lengths = rng.sample(self.lengths * math.ceil(count / len(self.lengths)), count)
-        # The tokens are new each time, or a prefix cache would answer a second run. Any vocabulary has these ids.
+        # The tokens are new each time, or a prefix cache would answer a second run. Any vocabulary has 256 ids.
         fresh = random.Random()
-        return [
-            Arrival(time, [10 + b % 200 for b in fresh.randbytes(i)], o)
-            for time, (i, o) in zip(times, lengths, strict=True)
-        ]
+        return [Arrival(time, list(fresh.randbytes(i)), o) for time, (i, o) in zip(times, lengths, strict=True)]

@@ -20,9 +20,9 @@ from minidist.engine.dispatcher import RunStep, Transfer
 from minidist.errors import InvalidArgument
 from minidist.llm import LLM
 from minidist.messages import StepResult
-from minidist.model.sharding import Shard, split
+from minidist.model.sharding import Shard
 from minidist.model.spec import ModelSpec
-from minidist.planning.cost import Shape, kv_tokens_in
+from minidist.planning.cost import Shape, kv_tokens_in, stage_depths
 from minidist.sampling_params import SamplingParams
 
 log = logging.getLogger(__name__)
@@ -65,13 +65,11 @@ class Profile:
 
     def stage_seconds(self, layout: ReplicaLayout, shape: Shape) -> list[float]:
         weights, layers = self.weights[str(layout.tp)], self.spec.num_layers
-        stages = [
-            terms(self.spec, shape, len(split(layers, layout.pp, s)) / layers, s == layout.pp - 1)
-            for s in range(layout.pp)
-        ]
+        depths = stage_depths(layers, layout.pp)
+        stages = [terms(self.spec, shape, depth / layers, i == layout.pp - 1) for i, depth in enumerate(depths)]
         return [max(1e-6, sum(w * term for w, term in zip(weights, stage, strict=True))) for stage in stages]
 
-    def transfer_seconds(self, num_tokens: int) -> float:
+    def transfer_seconds(self, num_tokens: float, source: ReplicaLayout, target: ReplicaLayout) -> float:
         return num_tokens * Shard(self.spec, ReplicaLayout(), 0).kv_numbers_per_token * self.kv_bytes / self.copy_rate
 
     def kv_tokens(self, layout: ReplicaLayout) -> int:

@@ -19,7 +19,7 @@ from minidist.planning.simulator import BLOCK_SIZE, Simulator
 BUDGETS = (128, 512, 2048)
 FINALISTS = 3  # Of each kind, colocated and split.
 MOST_SIMULATED_DEVICES = 4  # A larger cluster is taken as independent copies of its smallest whole layout.
-MOST_SIMULATED_TOKENS = 150_000
+MOST_SIMULATED_TOKENS = 100_000
 
 
 class Side(NamedTuple):
@@ -106,12 +106,13 @@ class Search:
             Candidate((u,), b): min(rate, self._decode_ceiling(u, b, True)) for (u, b), rate in prefill.items()
         }
         decode = {unit: self._decode_ceiling(unit, BUDGETS[-1], False) for unit in units}
-        split = {}
+        split, tokens_in = {}, self.load.mean_lengths[0]
         for first, second, m, n in product(units, units, (1, 2, 3), (1, 2, 3)):
             budget = max(BUDGETS, key=lambda budget: prefill[first, budget])
             candidate = Candidate((first._replace(dp=m), second._replace(dp=n)), budget)
             if math.gcd(m, n) == 1 and candidate.devices <= (self.devices or math.inf):
-                split[candidate] = min(m * prefill[first, budget], n * decode[second])
+                link = 1 / self.cost.transfer_seconds(tokens_in, first.layout, second.layout)
+                split[candidate] = min(m * prefill[first, budget], n * decode[second], m * n * link)
         return sorted(self._finals(colocated) + self._finals(split), key=lambda ranked: -ranked.per_device)
 
     def goodput(self, candidate: Candidate, ceiling: float, tolerance: float = 0.05) -> float:
@@ -145,7 +146,7 @@ class Search:
         ):
             ceiling = ceilings[candidate] / candidate.devices
             beaten = len(ranked) >= FINALISTS and ceiling <= max(ranked).per_device
-            if not ceiling or beaten or len(ranked) >= 2 * FINALISTS:
+            if not ceiling or beaten or len(ranked) >= FINALISTS + 2:
                 break
             part = candidate.filling(min(self.devices or 0, MOST_SIMULATED_DEVICES))
             goodput = self.goodput(part, ceiling * part.devices * (1 if part == candidate else 1.25))

@@ -49,7 +49,8 @@ class Simulator:
 
     def _start(self, work: RunStep | Transfer) -> None:
         if isinstance(work, Transfer):
-            seconds = self._cost.transfer_seconds(len(work.target_blocks) * BLOCK_SIZE)
+            ends = self._dispatcher.layouts[work.source], self._dispatcher.layouts[work.target]
+            seconds = self._cost.transfer_seconds(len(work.target_blocks) * BLOCK_SIZE, *ends)
             end = self._occupy(("link", work.source, work.target), self.now, seconds)
             self._at(end, partial(self._dispatcher.transfer_done, work.id, succeeded=True))
         elif chunks := work.plan.chunks:
