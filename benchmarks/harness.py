@@ -31,7 +31,7 @@ class Runner:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=os.environ | (env or {}),
+            env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])} | (env or {}),
             text=True,
             process_group=0,
         )

@@ -9,9 +9,9 @@ from minidist import LLM
 from minidist.model.architectures import describe
 from minidist.model.files import locate, read_config
 from minidist.planning.clients import run_on_engine
+from minidist.planning.fitting import fit
 from minidist.planning.goodput import Sample, Targets, summarize
 from minidist.planning.load import Load, preset_lengths
-from minidist.planning.profile import fit
 from minidist.planning.search import Candidate, Search, Side
 
 BUDGET = 512

@@ -46,6 +46,8 @@ def check_fields(instance: Any) -> None:
 
 
 def check_number(name: str, value: Any, kind: type, low: float = -math.inf, high: float = math.inf) -> Any:
+    if kind is int and isinstance(value, float) and value.is_integer():  # As a data frame writes them.
+        value = int(value)
     is_number = isinstance(value, numbers.Integral if kind is int else numbers.Real) and not isinstance(value, bool)
     if is_number and low <= value <= high and abs(value) < 1e300:
         return kind(value)

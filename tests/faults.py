@@ -8,6 +8,7 @@ import psutil
 
 from minidist import register_logits_processor
 from minidist.model.decoder import Layer
+from minidist.worker.kv_pool import KVPool
 
 register_logits_processor("crash", lambda *_: os._exit(9))
 register_logits_processor("raise", lambda *_: 1 / 0)
@@ -33,4 +34,9 @@ if "minidist.worker.process" in psutil.Process().cmdline() and "FAULTS" in os.en
             raise RuntimeError("no kernel for this dtype")
         return run_layer(*arguments)
 
-    Layer.__call__ = faulty_layer
+    def faulty_read(*arguments):
+        if (folder / "drop-transfers").exists():
+            raise OSError("dropped")
+        return read_blocks(*arguments)
+
+    Layer.__call__, read_blocks, KVPool.read = faulty_layer, KVPool.read, faulty_read

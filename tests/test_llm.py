@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from minidist import LLM, EngineError, SamplingParams
+from minidist.plugins import SCHEDULING_POLICIES
 from tests import tiny
 from tests.processes import ROOT, python, wait_until
 from tests.tiny import assert_idle, assert_matches, greedy, prompts, seeded, tokens
@@ -260,6 +261,15 @@ def test_a_failing_logits_processor_fails_only_its_own_request(llm, model):
     bad, good = llm.generate(["a", "b"], [SamplingParams(logits_processors={"raise": None}), greedy()])
     assert bad.outputs[0].finish_reason == "error" and "ZeroDivisionError" in bad.outputs[0].error
     assert_matches(model, [good])
+
+
+def test_a_failing_scheduling_policy_fails_only_its_own_request(start, model, monkeypatch):
+    monkeypatch.setitem(SCHEDULING_POLICIES, "odd", lambda seq: {1: None, 2: math.nan, 3: "x"}.get(seq.params.seed, 0))
+    with start(scheduling_policy="odd") as llm:
+        good, *bad = llm.generate(["a"] * 4, [greedy(seed=seed) for seed in range(4)])
+        assert all("policy 'odd' failed" in result.outputs[0].error for result in bad)
+        assert_matches(model, [good])
+        assert_idle(llm.stats())
 
 
 def test_threads_share_one_engine(llm, model):

@@ -17,7 +17,8 @@ from minidist.model.sharding import Shard
 from minidist.model.spec import ModelSpec
 from minidist.paths import check_writable
 from minidist.planning.cost import DEVICES, Device, Estimate
-from minidist.planning.profile import Profile, fit
+from minidist.planning.fitting import fit
+from minidist.planning.profile import Profile
 from minidist.planning.search import Ranked, Search
 from minidist.plugins import SCHEDULING_POLICIES, import_plugins
 from minidist.tables import format_table

@@ -8,15 +8,15 @@ import logging
 import secrets
 import socket
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from minidist.engine import handover
 from minidist.engine.dispatcher import Dispatcher, RunStep, Transfer
 from minidist.engine.gate import Gate
+from minidist.engine.handover import Handovers
 from minidist.engine.placement import Slot, place
 from minidist.engine.replica import Rank, Replica
 from minidist.engine.report import Member, check_agreement
@@ -30,14 +30,6 @@ MAX_FAILED_RESTARTS = 3
 SETTLE_SECONDS = 1.0  # After enough workers have joined, wait this long for more: they may allow a better placement.
 
 
-@dataclass
-class Pull:
-    transfer: Transfer
-    attempt: int
-    awaited: int  # Decode ranks that have yet to report.
-    error: str | None = None
-
-
 class Cluster:
     def __init__(self, base: Assignment, folder: Path, dispatcher: Dispatcher, post: Callable[..., None]) -> None:
         self.options, self.dispatcher = base.options, dispatcher
@@ -47,8 +39,7 @@ class Cluster:
         self._now = self._joined_at = 0.0
         self._slots: list[Slot] = []
         self._ranks: dict[Link, Rank] = {}
-        self._pulls: dict[int, Pull] = {}
-        self._attempts: Counter[tuple[int, int]] = Counter()  # Failed hand-overs between each two replicas.
+        self._handovers = Handovers()
         self._first_ready: dict[tuple[int, int], Ready] = {}
         self._gate = Gate(base.model, folder, self.options, lambda *event: post(partial(self._on_message, *event)))
 
@@ -89,17 +80,14 @@ class Cluster:
     # ---- Work
 
     def run(self, work: RunStep | Transfer) -> None:
-        orders: list[tuple[Rank, Any]]
+        orders: Iterable[tuple[Rank, Any]] = ()
         if isinstance(work, RunStep):
             orders = [(rank, work.plan) for rank in self.replicas[work.replica].ranks]
-        elif not work.target_blocks:  # The decode replica had it all in its cache.
+        elif work.target_blocks:
+            orders = self._handovers.begin(work, self.replicas[work.source], self.replicas[work.target])
+        else:  # The decode replica had it all in its cache.
             self.dispatcher.transfer_done(work.id, succeeded=True)
             self._post(lambda: None)  # Go round again, to schedule it.
-            return
-        else:
-            source, target = self.replicas[work.source], self.replicas[work.target]
-            pull = self._pulls[work.id] = Pull(work, self._attempts[work.source, work.target], len(target.ranks))
-            orders = list(handover.orders(work, source, target, pull.attempt))
         for rank, order in orders:
             assert rank.link is not None
             rank.link.send(order)
@@ -132,19 +120,13 @@ class Cluster:
             self._fail(replica, f"{rank} {rank.slot.exit_cause() or 'died, or lost its link to the driver'}")
 
     def _on_received(self, report: Received) -> None:
-        pull = self._pulls[report.transfer_id]
-        pull.awaited, pull.error = pull.awaited - 1, pull.error or report.error
-        if pull.awaited:
-            return
-        transfer = self._pulls.pop(report.transfer_id).transfer
-        if pull.error:
-            cause = f"A hand-over from replica {transfer.source} to replica {transfer.target} failed: {pull.error}"
-            if not self.serving:
-                raise EngineError(cause)
-            log.warning("%s. The request goes on by recompute.", cause)
-            pair = transfer.source, transfer.target
-            self._attempts[pair] = max(self._attempts[pair], pull.attempt + 1)
-        self.dispatcher.transfer_done(transfer.id, succeeded=not pull.error)
+        if pull := self._handovers.note(report):
+            if pull.error:
+                cause = f"A hand-over from replica {pull.source} to replica {pull.target} failed: {pull.error}"
+                if not self.serving:
+                    raise EngineError(cause)
+                log.warning("%s. The request goes on by recompute.", cause)
+            self.dispatcher.transfer_done(report.transfer_id, succeeded=not pull.error)
 
     # ---- Starting
 
@@ -219,7 +201,7 @@ class Cluster:
         if not self.serving:
             raise (InvalidArgument if bad_argument else EngineError)(f"The engine could not start: {cause}")
         if replica.state == "up":
-            self._pulls = {id_: pull for id_, pull in self._pulls.items() if pull.transfer.target != replica.index}
+            self._handovers.forget(replica.index)
             self.dispatcher.replica_down(replica.index, cause)
             self.dispatcher.counters.restarts += 1
         else:

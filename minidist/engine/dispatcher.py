@@ -6,6 +6,7 @@ planner's simulator drives this same code.
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
@@ -68,10 +69,12 @@ class Dispatcher:
         """Queue one request. Its choices go to one replica, where they share the prompt."""
         replica = self._choose_replica(choices[0])
         for seq in choices:
-            seq.priority = (self._policy(seq), next(self._ids))
+            seq.priority = (self._priority(seq), next(self._ids))
             self._listeners[seq] = listener
             self._record(seq, "queued")
             self._place(seq, replica)
+            if seq.error:
+                self._finish(seq, "error")
 
     def abort(self, seq: Sequence) -> None:
         if seq in self.homes:
@@ -191,6 +194,16 @@ class Dispatcher:
         self._listeners.pop(seq).on_finish(seq)
 
     # ---- Routing
+
+    def _priority(self, seq: Sequence) -> float:
+        try:
+            priority = float(self._policy(seq))
+            if math.isnan(priority):
+                raise ValueError("it returned NaN")
+        except Exception as error:  # A plugin's bug ends its own request only.
+            name = self.options.scheduling_policy
+            seq.error, priority = f"The scheduling policy {name!r} failed: {type(error).__name__}: {error}", 0
+        return priority
 
     def _choose_replica(self, seq: Sequence) -> int | None:
         """The least loaded replica for what `seq` needs next, with a bonus for holding its prefix."""

@@ -1,17 +1,53 @@
-"""Turns one hand-over into orders for both replicas' ranks, whose layouts may differ."""
+"""Turns each hand-over into orders for both replicas' ranks, whose layouts may differ, and waits for their reports."""
 
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 
 from minidist.engine.dispatcher import Transfer
 from minidist.engine.replica import Rank, Replica
-from minidist.messages import Piece, ReceiveBlocks, SendBlocks
+from minidist.messages import Piece, ReceiveBlocks, Received, SendBlocks
 from minidist.model.sharding import Shard, overlap
 
+Orders = Iterator[tuple[Rank, SendBlocks | ReceiveBlocks]]
 
-def orders(
-    transfer: Transfer, source: Replica, target: Replica, attempt: int
-) -> Iterator[tuple[Rank, SendBlocks | ReceiveBlocks]]:
+
+@dataclass
+class Pull:
+    source: int
+    target: int
+    attempt: int
+    awaited: int  # Decode ranks that have yet to report.
+    error: str | None = None
+
+
+class Handovers:
+    def __init__(self) -> None:
+        self._pulls: dict[int, Pull] = {}
+        self._attempts: Counter[tuple[int, int]] = (
+            Counter()
+        )  # Each failure between two replicas renames their channels.
+
+    def begin(self, transfer: Transfer, source: Replica, target: Replica) -> Orders:
+        attempt = self._attempts[source.index, target.index]
+        self._pulls[transfer.id] = Pull(source.index, target.index, attempt, awaited=len(target.ranks))
+        return orders(transfer, source, target, attempt)
+
+    def note(self, report: Received) -> Pull | None:
+        """Returns the pull once its last rank has reported."""
+        pull = self._pulls[report.transfer_id]
+        pull.awaited, pull.error = pull.awaited - 1, pull.error or report.error
+        if pull.error:
+            self._attempts[pull.source, pull.target] = max(self._attempts[pull.source, pull.target], pull.attempt + 1)
+        return None if pull.awaited else self._pulls.pop(report.transfer_id)
+
+    def forget(self, target: int) -> None:
+        """That replica is down, and will never report."""
+        self._pulls = {id_: pull for id_, pull in self._pulls.items() if pull.target != target}
+
+
+def orders(transfer: Transfer, source: Replica, target: Replica, attempt: int) -> Orders:
     """Each decode rank gets each of its (layer, head) pairs from exactly one prefill rank that holds it."""
     shard = partial(Shard, source.ranks[0].assignment.spec)
     outgoing: dict[Rank, list[Piece]] = {rank: [] for rank in source.ranks}

@@ -95,6 +95,8 @@ def _plain_message(message: Any) -> dict[str, Any]:
     """A message whose content is one string. Clients may send a list of text parts instead."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise refuse("messages", "objects with a role and a content", message)
+    if not re.fullmatch("[a-z_]+", message["role"]):  # A template would copy "User" as it is, and confuse the model.
+        raise refuse("messages", "given roles in lower case, such as 'system', 'user' and 'assistant'", message["role"])
     content = message.get("content")
     if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
         content = "\n".join(part["text"] for part in content)

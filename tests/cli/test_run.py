@@ -81,11 +81,13 @@ def test_a_bad_row_gets_its_line_number_and_the_others_are_answered(run):
         b'{"prompt": "a", "temperature": NaN}': "temperature",
         b'{"prompt": "caf\xe9"}': "UTF-8",
         b'{"prompt": "\\ud800"}': "surrogate",
+        b'{"messages": [{"role": "User", "content": "a"}]}': "lower case",
+        b'{"prompt": "a", "max_tokens": "4"}': "max_tokens must be an integer",
         b'{"id": 7}': '"prompt" or "messages"',
         b'{"prompt": "' + b"x" * 600 + b'"}': "context is 512",
         b'{"prompt": "' + b"x" * 2**24 + b'"}': "16 MiB",
     }
-    status, results = run(b"\n".join([*bad, b'{"prompt": "fine", "n": 2, "seed": null}']))
+    status, results = run(b"\n".join([*bad, b'{"prompt": "fine", "n": 2.0, "seed": null}']))
     assert status == 1 and len(results[-1]["choices"]) == 1
     for line, (result, reason) in enumerate(zip(results, bad.values(), strict=False), 1):
         assert result["error"].startswith(f"line {line}: ") and reason in result["error"]

@@ -60,6 +60,17 @@ def test_neither_a_slow_start_nor_a_slow_step_nor_idling_is_a_failure(faulty, fa
         assert llm.stats().restarts == 0
 
 
+def test_a_failed_hand_over_falls_back_to_recompute_and_the_next_one_works(faulty, faults, model):
+    with faulty(prefill="tp=1", decode="pp=2") as llm:
+        (faults / "drop-transfers").touch()
+        results = llm.generate(prompts(20, 30), greedy())
+        (faults / "drop-transfers").unlink()
+        assert_matches(model, results + llm.generate(prompts(40, seed=1), greedy()))
+        stats = llm.stats()
+        assert (stats.recomputes, stats.migrations, stats.restarts) == (2, 1, 0)
+        assert_idle(stats)
+
+
 def test_a_request_that_keeps_killing_workers_fails_alone(faulty, model):
     with faulty(worker_processes=True) as llm:
         params = [greedy(), SamplingParams(logits_processors={"crash": None}), greedy()]

@@ -11,9 +11,10 @@ from minidist.config import EngineOptions, ReplicaLayout
 from minidist.model.architectures import describe
 from minidist.model.files import locate, read_config
 from minidist.planning.cost import DEVICES, Estimate, Shape
+from minidist.planning.fitting import _solve
 from minidist.planning.goodput import Sample, Targets, highest_rate, summarize
 from minidist.planning.load import Load
-from minidist.planning.profile import Profile, _solve, terms
+from minidist.planning.profile import Profile, terms
 from minidist.planning.simulator import Simulator
 from tests.processes import ROOT, free_port
 from tests.serving.running import KEY, serving

@@ -43,6 +43,14 @@ def test_draws_follow_transformers_distribution(monkeypatch, settings, warpers, 
     assert ((seen - expected).abs() <= 5 * (expected / count).sqrt() + 2 / count).all()
 
 
+def test_a_rejected_draw_does_not_skew_the_distribution_towards_its_group():
+    weights = torch.zeros(1, 512)
+    weights[0, [0, 256, 1, 2]] = torch.tensor([0.3, 0.3, 0.2, 0.2])  # Both tokens outside the top 50% are in group 0.
+    draws = [Draw(SamplingParams(top_p=0.5), seed) for seed in range(8000)]
+    drawn = [result.token_id for result in run(weights.log().expand(8000, -1), draws)]
+    assert set(drawn) == {0, 256} and drawn.count(0) / 8000 == pytest.approx(0.5, abs=0.025)
+
+
 def test_a_draw_does_not_depend_on_its_neighbours():
     settings = [{}, {"top_p": 0.3}, {"temperature": 0}, {"top_k": 7}, {"min_p": 0.2}, {"temperature": 1e300 / 2}] * 10
     draws = [Draw(SamplingParams(**each), seed) for seed, each in enumerate(settings)]
