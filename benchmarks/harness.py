@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import platform
 import shutil
@@ -10,7 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -64,17 +65,19 @@ class Runner:
 
 
 def compare(
-    runners: dict[str, Runner], name: str, seed: int, rounds: int, once: Container[str] = ()
+    runners: dict[str, Runner], name: str, seed: int, rounds: int, patience: float = math.inf
 ) -> dict[str, list[float]]:
     """Output tokens a second in each round. A round has a seed of its own, and all engines get the same requests."""
     for label, runner in runners.items():
         runner.seconds(workloads.warm_up(name)[: 2 if label == "transformers" else None])  # It compiles nothing.
     rates: dict[str, list[float]] = {label: [] for label in runners}
+    slow = set()
     for round_ in range(rounds):
-        for label, runner in runners.items():
-            if round_ and label in once:
-                continue
-            rates[label].append(runner.rate(workloads.make(name, seed * 100 + round_)))
+        requests = workloads.make(name, seed * 100 + round_)
+        for label in [label for label in runners if label not in slow]:
+            rates[label].append(runners[label].rate(requests))
+            if sum(request.max_tokens for request in requests) / rates[label][-1] > patience:
+                slow.add(label)
             print(f"{name}, round {round_ + 1}, {label}: {rates[label][-1]:.1f} tokens/s", file=sys.stderr)
     return rates
 

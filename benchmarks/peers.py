@@ -1,6 +1,7 @@
 """Output tokens a second of minidist, transformers, vLLM and llama.cpp, on the same workloads, interleaved."""
 
 import argparse
+import math
 import statistics
 import sys
 from contextlib import ExitStack, closing
@@ -69,9 +70,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--once", nargs="+", choices=ENGINES, default=(), help="Slow engines to time in one round only."
-    )
+    parser.add_argument("--patience", type=float, default=math.inf, help="Seconds. A longer round is not repeated.")
     parser.add_argument("--vllm-python", help="The Python of an environment that has vLLM's CPU build.")
     parser.add_argument("--llama-server", help="llama.cpp's server, built for this machine.")
     parser.add_argument("--gguf", help="The model as a Q8_0 GGUF file.")
@@ -94,7 +93,7 @@ def main() -> None:
                     runners["llama.cpp"] = passing.enter_context(
                         closing(start("llama.cpp", arguments, dtype_name, name))
                     )
-                rates[name] = compare(runners, name, arguments.seed, arguments.rounds, arguments.once)
+                rates[name] = compare(runners, name, arguments.seed, arguments.rounds, arguments.patience)
 
     def limit(name: str) -> list[float]:
         rounds = [workloads.make(name, arguments.seed * 100 + round_) for round_ in range(arguments.rounds)]
