@@ -42,7 +42,7 @@ def test_the_page_shows_a_split_with_swap_and_keeps_prompts_as_text(start, tmp_p
 
     page.locator(".track .swapped").first.click()
     assert MARKUP in page.inner_text("#text") and not page.locator("img").count()
-    assert page.locator(".pool").nth(2).locator(".shared").count() == 2  # The prompts' common blocks, on decode.
+    assert page.locator(".pool").first.locator(".shared").count() == 2  # The prompts' common blocks, on prefill.
     assert page.locator(".pool").last.locator(".held").count()  # The decode replica's host pool.
     page.locator("#slider").fill("0")
     assert page.inner_text("#step").startswith("Step 1 of") and len(requests) == 1
