@@ -46,7 +46,7 @@ def one_request(url: str, seed: int, stream: bool | None = None) -> str:
         response = connection.getresponse()
         answer = response.read()
     is_whole = answer.endswith(b"data: [DONE]\n\n") or not body.get("stream")
-    return "answered" if response.status == 200 and is_whole and b'{"error"' not in answer else "failed"
+    return "answered" if response.status == 200 and is_whole and b'{"error":{' not in answer else "failed"
 
 
 def main() -> None:
@@ -67,7 +67,7 @@ def main() -> None:
                     outcomes.update(
                         threads.map(partial(one_request, url), range(part * count // 5, (part + 1) * count // 5))
                     )
-                    memory.append(sum(member.memory_info().rss for member in family) >> 20)
+                    memory.append(tuple(member.memory_info().rss >> 20 for member in family))
             time.sleep(2)
             stats = json.load(urllib.request.urlopen(f"{url}/stats"))
         finally:

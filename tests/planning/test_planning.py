@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import pytest
 
+from benchmarks import distserve
 from minidist.cli.flags import given
 from minidist.cli.main import build_parser, main
 from minidist.config import EngineOptions, ReplicaLayout
@@ -65,20 +66,9 @@ def test_the_search_finds_the_highest_rate_that_passes(limit, found):
     assert found / 1.05 <= highest_rate(lambda rate: rate <= limit, 1, 0.05, 0.1, 100) <= found
 
 
-@pytest.mark.parametrize(
-    ("tp", "tokens", "context", "milliseconds"),  # DistServe's fit to its measurements of OPT-66B on A100s.
-    [
-        (2, 512, 0, 189),
-        (2, 2048, 0, 699),
-        (2, 16, 512, 58),
-        (4, 512, 0, 109),
-        (4, 2048, 0, 374),
-        (4, 16, 512, 35),
-        (4, 64, 1024, 64),
-    ],
-)
+@pytest.mark.parametrize(("tp", "tokens", "context", "milliseconds"), distserve.STEPS)
 def test_estimates_are_near_distserves_measurements(tp, tokens, context, milliseconds):
-    shape = Shape(tokens, tokens, tokens * context, 0, 0) if context else Shape(tokens, 1, 0, 1, tokens**2 / 2)
+    shape = distserve.shape(tokens, context)
     estimate, layout = Estimate(spec_of(OPT), DEVICES["a100-80gb"], 8), ReplicaLayout(tp=tp)
     assert 1e3 * sum(estimate.stage_seconds(layout, shape)) == pytest.approx(milliseconds, rel=0.3)
     assert estimate.kv_tokens(layout) == pytest.approx({2: 11_600, 4: 78_500}[tp], rel=0.3)
