@@ -28,7 +28,7 @@ class Gate:
         self.key = cluster_key() if options.listen else secrets.token_hex(32)
         name = os.path.abspath(folder) if os.path.isdir(os.path.expanduser(model)) else model
         self._welcome = Welcome(name, options.load_format != "dummy", options.step_timeout)
-        self._config, self._weights = fingerprint(folder)
+        self._config, self._weights = fingerprint(folder) if options.listen else ("", None)
         self._deliver = deliver
         self._links: set[Link] = set()
         self._closed = False

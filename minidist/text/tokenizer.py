@@ -22,6 +22,7 @@ class Tokenizer:
         self._backend = getattr(self.hf, "backend_tokenizer", self.hf)
         self.longest_token = max(map(len, self.hf.get_vocab())) if self.hf is not None else 0
         self._anchor = self.encode("a", add_special_tokens=False) if self.hf is not None else []
+        self._anchor_text = self.decode(self._anchor)
 
         generation = folder / "generation_config.json"
         eos = (read_json(generation) if generation.is_file() else config).get("eos_token_id")
@@ -45,7 +46,7 @@ class Tokenizer:
 
     def piece(self, token_id: int) -> str:
         """One token's text as it reads after another, since alone it may lose its leading space."""
-        return self.decode([*self._anchor, token_id]).removeprefix(self.decode(self._anchor))
+        return self.decode([*self._anchor, token_id]).removeprefix(self._anchor_text)
 
     def piece_bytes(self, token_id: int) -> bytes:
         """The same as bytes, which may be only part of a character."""

@@ -27,7 +27,7 @@ class Recorder(Dispatcher):
         super().__init__(options, time.monotonic)
         check_writable("trace", str(options.trace), (".html", ".json"))
         self._tokenizer = tokenizer
-        self._began: float | None = None  # None until the warm-up is over.
+        self._warmed_up = False
         self._lanes: dict[Sequence, int] = {}
         self._steps: list[dict[str, Any]] = []
         self._unfinished: dict[int, deque[dict[str, Any]]] = defaultdict(deque)
@@ -35,7 +35,7 @@ class Recorder(Dispatcher):
 
     def forget_history(self) -> None:
         super().forget_history()
-        self._began, self._lanes, self._steps = self._clock(), {}, []
+        self._warmed_up, self._lanes, self._steps = True, {}, []
 
     def add(self, choices: list[Sequence], listener: Listener) -> None:
         super().add(choices, listener)
@@ -65,7 +65,7 @@ class Recorder(Dispatcher):
         super().replica_down(replica, cause)
 
     def abandon(self) -> set[Listener]:
-        if self._began is not None:
+        if self._warmed_up:
             try:
                 write_trace(str(self.options.trace), self._trace())
                 log.info("Wrote the trace to %s.", self.options.trace)
