@@ -21,6 +21,7 @@ PAIRS = (
     ("minidist-int8", "llama.cpp"),
     ("minidist-int8", "minidist"),
 )
+POOL_GIB = 3
 LLAMA_SLOTS = {"single": 1, "chat": 48, "long": 4, "prefix": 4}  # Its best: fewer slots reuse more of a prefix.
 
 
@@ -29,13 +30,14 @@ def start(engine: str, arguments: argparse.Namespace, dtype: str, workload: str 
     if engine == "transformers":
         return Runner("transformers", model=model, dtype=dtype)
     if engine == "vllm":
-        env = {"VLLM_CPU_KVCACHE_SPACE": "3", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+        env = {"VLLM_CPU_KVCACHE_SPACE": str(POOL_GIB), "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
         env["VLLM_CPU_OMP_THREADS_BIND"] = f"0-{torch.get_num_threads() - 1}"
         return Runner("vllm", arguments.vllm_python, env, model=str(locate(model, weights=True)), dtype=dtype)
     if engine == "llama.cpp":
         files = {"server": arguments.llama_server, "gguf": arguments.gguf}
         return Runner("llama_cpp", model=model, slots=LLAMA_SLOTS[workload], **files)
-    return Runner("minidist", model=model, quantization="int8" if engine == "minidist-int8" else None)
+    quantization = "int8" if engine == "minidist-int8" else None
+    return Runner("minidist", model=model, quantization=quantization, kv_cache_size=POOL_GIB, touch=True)
 
 
 def installed(arguments: argparse.Namespace) -> list[str]:

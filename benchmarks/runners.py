@@ -18,10 +18,17 @@ Requests = list[tuple[list[int], int]]
 Generate = Callable[[Requests], int]  # Returns the number of tokens that it generated.
 
 
-def minidist(model: str, sampling: dict[str, Any] | None = None, **options: Any) -> Generate:
+def minidist(model: str, sampling: dict[str, Any] | None = None, touch: bool = False, **options: Any) -> Generate:
+    """`touch` brings the whole pool into memory first, as vLLM does at start-up, and as time does in a server."""
+    import torch
+
     from minidist import LLM, SamplingParams
 
-    return _vllm_like(LLM(model, **options), SamplingParams, sampling, lambda ids: ids)
+    llm = LLM(model, **options)
+    if touch:
+        with torch.inference_mode():
+            llm.engine.workers.worker.pool.blocks.zero_()
+    return _vllm_like(llm, SamplingParams, sampling, lambda ids: ids)
 
 
 def vllm(model: str, dtype: str) -> Generate:

@@ -51,10 +51,10 @@ class PackedLinear(Linear):
 
     def __init__(self, weight: Weight) -> None:
         self._packed, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight.data), weight.bias
-        self._kernel = torch.ops.mkldnn._linear_pointwise.default
+        self._kernel = torch.ops.mkldnn._linear_pointwise.default._op  # Without its Python wrapper: 4% of a decode.
 
     def __call__(self, x: Tensor) -> Tensor:
-        y: Tensor = self._kernel(x, self._packed, self._bias, "none", [], "")
+        y: Tensor = self._kernel(x, self._packed, self._bias, "none", (), None)
         return y
 
 

@@ -29,7 +29,7 @@ class ShortRMSNorm:
         self._weight, self._zero, self._width = weight, torch.zeros_like(weight), len(weight)
         self._root_width = math.sqrt(self._width)
         self._floor = math.sqrt(eps * self._width)
-        self._floor_tensor = torch.tensor(self._floor)
+        self._floor_tensor = weight.new_tensor(self._floor)
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.numel() == self._width:

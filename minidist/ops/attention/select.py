@@ -13,9 +13,6 @@ def pick_attention(device: torch.device, dtype: torch.dtype, head_dim: int, fp8_
         return PagedAttention
     if device.type == "cpu":
         return PaddedAttention if fp8_cache or dtype == torch.float16 else CpuAttention
-    has_flash = torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device) >= (
-        8,
-        0,
-    )
+    has_flash = torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device)[0] >= 8
     suits_flash = dtype != torch.float32 and head_dim % 8 == 0 and head_dim <= 256
     return FlashAttention if has_flash and suits_flash else PaddedAttention

@@ -14,8 +14,8 @@ from torch import Tensor
 from minidist.messages import Chunk
 from minidist.ops.attention.plain import Geometry, round_up, visible
 
-TILE = 64
-LONG_ROW = 384
+TILE = 128  # Queries.
+LONG_ROW = 384  # Keys.
 LOG2_E = math.log2(math.e)
 
 
@@ -63,8 +63,11 @@ class Prompt:
 def _attend(tile: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
     """tile: [G, Q, R, D]. The R heads that share a KV head become more query rows, so one product serves them all."""
 
+    rows = tile.flatten(1, 2)
+    products = rows.new_empty(*rows.shape[:2], keys.shape[2])  # [G, Q * R, K]
+
     def scores(factor: float) -> Tensor:
-        products = torch.bmm((tile * factor).flatten(1, 2), keys)  # [G, Q * R, K]
+        products.baddbmm_(rows, keys, beta=0, alpha=factor)
         products.view(*tile.shape[:3], -1)[..., -mask.shape[-1] :].add_(mask)
         return products
 
