@@ -1,5 +1,6 @@
-"""The estimated cost model and the simulator beside DistServe's figures for OPT-66B on A100s."""
+"""The estimated cost model and the simulator beside DistServe's figures for OPT models on A100s."""
 
+from itertools import product
 from pathlib import Path
 
 from benchmarks.harness import table
@@ -7,42 +8,67 @@ from minidist.config import ReplicaLayout
 from minidist.model.architectures import describe
 from minidist.model.files import read_config
 from minidist.planning.cost import DEVICES, Estimate, Shape
-from minidist.planning.goodput import Targets
+from minidist.planning.goodput import Targets, highest_rate
 from minidist.planning.load import PRESETS, Load, preset_lengths
 from minidist.planning.search import Candidate, Search, Side
 
-STEPS = [  # TP, tokens, context (0 for a prefill), and the milliseconds of DistServe's fit to its own measurements.
-    (2, 512, 0, 189),
-    (2, 2048, 0, 699),
-    (2, 16, 512, 58),
-    (4, 512, 0, 109),
-    (4, 2048, 0, 374),
-    (4, 16, 512, 35),
-    (4, 64, 1024, 64),
-]
-LAYOUTS = [  # With the requests a second for each GPU that its paper plots.
+STEPS = [(512, 0), (2048, 0), (16, 512), (64, 1024)]  # Tokens, and the context of each: 0 for a prefill.
+# The milliseconds of those steps, by the fits to its own measurements in github.com/LLMServe/DistServe
+# (profiler-a100-80g.distserve.json). None: the step has no room. OPT-175B's are for all of its pipeline's stages.
+THEIRS = {
+    ("opt-13b", 1): [66, 233, 26, 63],
+    ("opt-13b", 2): [46, 150, 17, 40],
+    ("opt-13b", 4): [29, 84, 12, 25],
+    ("opt-66b", 2): [172, 635, 58, None],
+    ("opt-66b", 3): [124, 441, 42, 80],
+    ("opt-66b", 4): [99, 340, 35, 64],
+    ("opt-175b", 2): [468, 1678, 143, 267],
+    ("opt-175b", 4): [258, 883, 81, 142],
+}
+LAYOUTS = [  # With the requests a second for each GPU that its paper plots for OPT-66B.
     (Candidate((Side(4, 1), Side(2, 2)), 2048), "0.95 (DistServe)"),
     (Candidate((Side(4, 1),), 512), "0.61 (DeepSpeed-MII, chunked)"),
     (Candidate((Side(4, 1),), 2048), "0.35 (vLLM of 2024)"),
 ]
+TARGETS = Targets(ttft=2.5, tpot=0.15)
+SHORT_RUN = 200  # The requests at each rate in its evaluation scripts.
 
 
-def shape(tokens: int, context: int) -> Shape:
-    return Shape(tokens, tokens, tokens * context, 0, 0) if context else Shape(tokens, 1, 0, 1, tokens**2 / 2)
+def estimate(model: str) -> Estimate:
+    return Estimate(
+        describe(read_config(Path(__file__).parents[1] / "examples/models" / model)), DEVICES["a100-80gb"], 8
+    )
+
+
+def step_milliseconds(cost: Estimate, tp: int, tokens: int, context: int) -> float:
+    shape = Shape(tokens, tokens, tokens * context, 0, 0) if context else Shape(tokens, 1, 0, 1, tokens**2 / 2)
+    return 1e3 * sum(cost.stage_seconds(ReplicaLayout(tp=tp), shape))
+
+
+def goodput(candidate: Candidate, tokens_in: int, short: bool) -> float:
+    cost, load = estimate("opt-66b"), Load(preset_lengths((tokens_in, PRESETS["sharegpt"][1]), 2048))
+    search = Search(cost.spec, cost, load, TARGETS, [], None)
+    if not short:
+        return search.goodput(candidate, 2 * candidate.devices) / candidate.devices
+
+    def passes(rate: float) -> bool:
+        return TARGETS.share(search.simulator(candidate).run(load.arrivals(rate, SHORT_RUN))) >= TARGETS.attainment
+
+    return highest_rate(passes, 4, 0.03, 0.1, 100) / candidate.devices
 
 
 def main() -> None:
-    spec = describe(read_config(Path(__file__).parents[1] / "examples/models/opt-66b"))
-    cost, rows = Estimate(spec, DEVICES["a100-80gb"], 8), []
-    for tp, tokens, context, theirs in STEPS:
-        ours = 1e3 * sum(cost.stage_seconds(ReplicaLayout(tp=tp), shape(tokens, context)))
-        step = f"decode, {tokens} x {context:,}" if context else f"prefill, {tokens:,}"
-        rows.append([f"TP {tp}, {step}", f"{ours:.0f}", theirs, f"{ours / theirs - 1:+.0%}"])
-    table(["Step, ms", "Estimated", "DistServe's fit", "Difference"], rows)
+    rows = []
+    for (model, tp), times in THEIRS.items():
+        pairs = [(step_milliseconds(estimate(model), tp, *step), ms) for step, ms in zip(STEPS, times, strict=True)]
+        rows.append([f"{model}, TP {tp}", *(f"{a:.0f} / {b} ({a / b - 1:+.0%})" if b else "" for a, b in pairs)])
+    names = [f"Decode, {tokens} x {context:,}" if context else f"Prefill, {tokens:,}" for tokens, context in STEPS]
+    table(["Estimated / DistServe's, ms", *names], rows)
 
-    search = Search(spec, cost, Load(preset_lengths(PRESETS["sharegpt"], 2048)), Targets(2.5, 0.15), [], None)
-    rows = [[c, c.budget, f"{search.goodput(c, c.devices) / c.devices:.2f}", theirs] for c, theirs in LAYOUTS]
-    table(["Requests/s for each GPU", "Token budget", "Simulated", "Published"], rows)
+    cases = list(product((PRESETS["sharegpt"][0], 400), (False, True)))
+    rows = [[c, c.budget, theirs, *(f"{goodput(c, *case):.2f}" for case in cases)] for c, theirs in LAYOUTS]
+    names = [f"Simulated, {tokens} in" + (f", {SHORT_RUN} requests" if short else "") for tokens, short in cases]
+    table(["Requests/s for each GPU", "Token budget", "Published", *names], rows)
 
 
 if __name__ == "__main__":

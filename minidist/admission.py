@@ -9,6 +9,7 @@ from typing import Any
 
 from minidist.config import EngineOptions
 from minidist.declarations import check_names, refuse
+from minidist.engine.report import ContextLimit
 from minidist.errors import InvalidArgument
 from minidist.generation import Generation
 from minidist.plugins import LOGITS_PROCESSORS
@@ -20,12 +21,10 @@ Prompt = str | abc.Sequence[int]
 
 
 class Admission:
-    def __init__(self, tokenizer: Tokenizer, options: EngineOptions, vocab_size: int, context: int, why: str) -> None:
-        """`why` says what limits the context, and how to raise it."""
+    def __init__(self, tokenizer: Tokenizer, options: EngineOptions, vocab_size: int, limit: ContextLimit) -> None:
         self.tokenizer = tokenizer
         self.vocab_size = vocab_size
-        self.context = context
-        self._why = why
+        self.context, self._limit_reason = limit
         self._share_prefixes = options.enable_prefix_caching
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
         self._ids = itertools.count()
@@ -64,15 +63,17 @@ class Admission:
         request_id = next(self._ids)
         seed = (self._seed, request_id) if params.seed is None else params.seed
         eos_ids = () if params.ignore_eos else self.tokenizer.eos_ids
+        stop_ids = tuple({*eos_ids, *(params.stop_token_ids or ())})
+        max_len = self.context if params.max_tokens is None else min(len(ids) + params.max_tokens, self.context)
         sequences = [
             Sequence(
                 request_id=str(request_id),
                 index=index,
                 token_ids=array("i", ids),
                 params=params,
-                max_len=self.context if params.max_tokens is None else min(len(ids) + params.max_tokens, self.context),
-                stop_ids=tuple({*eos_ids, *(params.stop_token_ids or ())}),
-                seed=int.from_bytes(hashlib.blake2b(repr((seed, index)).encode(), digest_size=8).digest()),
+                max_len=max_len,
+                stop_ids=stop_ids,
+                seed=_choice_seed(seed, index),
                 # With caching off, a request's own choices still share their prompt.
                 salt=b"" if self._share_prefixes else str(request_id).encode(),
                 embed=embed,
@@ -86,8 +87,9 @@ class Admission:
             raise refuse("sampling_params", "a SamplingParams", params)
         if not ids:
             raise InvalidArgument("The prompt is empty. Give at least one token.", "prompt")
-        if len(ids) + (params.max_tokens != 0) > self.context:
-            raise self._too_long(f"{len(ids):,} tokens" + (" and needs room for one more" if params.max_tokens else ""))
+        generates = params.max_tokens != 0
+        if len(ids) + generates > self.context:
+            raise self._too_long(f"{len(ids):,} tokens" + (" and needs room for one more" if generates else ""))
         self.check_ids("prompt", ids)
         self.check_ids("logit_bias", params.logit_bias or ())
         self.check_ids("stop_token_ids", params.stop_token_ids or ())
@@ -96,4 +98,9 @@ class Admission:
             self.tokenizer.require()
 
     def _too_long(self, size: str) -> InvalidArgument:
-        return InvalidArgument(f"The prompt has {size}, but {self._why}.", "prompt")
+        return InvalidArgument(f"The prompt has {size}, but {self._limit_reason}.", "prompt")
+
+
+def _choice_seed(seed: object, index: int) -> int:
+    """Each choice of a request draws from a stream of its own."""
+    return int.from_bytes(hashlib.blake2b(repr((seed, index)).encode(), digest_size=8).digest())

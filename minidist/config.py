@@ -90,6 +90,10 @@ class EngineOptions:
             parse_address("listen", self.listen)
         self.replicas()
 
+    def widths(self, dtype_bytes: int) -> tuple[int, int]:
+        """The bytes of one weight, and of one number in the KV cache."""
+        return 1 if self.quantization else dtype_bytes, 1 if self.kv_cache_dtype == "fp8" else dtype_bytes
+
     def replicas(self) -> list[ReplicaLayout]:
         """Every replica that the options ask for, prefill replicas first."""
         tp, pp, dp = self.tensor_parallel_size, self.pipeline_parallel_size, self.data_parallel_size
@@ -126,8 +130,9 @@ def parse_size(name: str, size: str | float) -> int:
     if not match:
         raise refuse(name, "a size such as '2GiB' or '512MB', or a number of GiB", size)
     number, in_bytes, prefix, binary = match.groups()
-    unit = 1 if in_bytes else (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1) if prefix else 2**30
-    return int(float(number) * unit)
+    if not prefix:
+        return int(float(number) * (1 if in_bytes else 2**30))
+    return int(float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1))
 
 
 def format_size(size: float) -> str:

@@ -30,7 +30,7 @@ class Generation:
         self._done = threading.Event()
         self._failure: EngineError | None = None
         self._unread: set[int] = set()
-        self._read = [(0, 0)] * len(sequences)  # The characters and tokens of each choice that deltas have covered.
+        self._told = [(0, 0)] * len(sequences)  # The characters and tokens of each choice that deltas have covered.
 
     # ---- The engine's side
 
@@ -56,7 +56,8 @@ class Generation:
         with self._lock:
             self._note_prompt(seq)
             choice.text += text
-            choice.finish_reason, choice.error = "stop" if detokenizer.stopped else seq.finish_reason, seq.error
+            choice.error = seq.error
+            choice.finish_reason = "stop" if detokenizer.stopped else seq.finish_reason
             self._unread.add(seq.index)
             if all(choice.finish_reason for choice in self.output.outputs):
                 self._end()
@@ -113,8 +114,8 @@ class Generation:
         self.result()
 
     def _delta(self, choice: CompletionOutput) -> Delta:
-        characters, tokens = self._read[choice.index]
-        self._read[choice.index] = len(choice.text), len(choice.token_ids)
+        characters, tokens = self._told[choice.index]
+        self._told[choice.index] = len(choice.text), len(choice.token_ids)
         text, token_ids = choice.text[characters:], choice.token_ids[tokens:]
         logprobs = None if choice.logprobs is None else choice.logprobs[tokens:]
         return Delta(choice.index, text, token_ids, logprobs, choice.finish_reason, choice.error)

@@ -19,7 +19,7 @@ from minidist.logs import show_logs
 from minidist.model.architectures import describe
 from minidist.model.files import locate, read_config
 from minidist.outputs import Delta, RequestOutput, Stats
-from minidist.plugins import SCHEDULING_POLICIES, import_plugins
+from minidist.plugins import load_plugins
 from minidist.progress import Progress
 from minidist.sampling_params import SamplingParams
 from minidist.text.tokenizer import Conversation, Tokenizer
@@ -38,8 +38,7 @@ class LLM:
         check_names(options, declared(EngineOptions), "option")
         settings = EngineOptions(**options)
         show_logs()
-        import_plugins(settings.plugins)
-        check_names([settings.scheduling_policy], SCHEDULING_POLICIES, "scheduling policy")
+        load_plugins(settings)
 
         # Read the config first: a model that we cannot run is refused before its weights are downloaded.
         self.model = os.fspath(model)
@@ -48,7 +47,7 @@ class LLM:
         spec, tokenizer = describe(config), Tokenizer(folder, config)
         dispatcher = Recorder(settings, tokenizer) if settings.trace else Dispatcher(settings, time.monotonic)
         self.engine = engine = Engine(self.model, folder, spec, dispatcher)
-        self.admission = Admission(tokenizer, settings, spec.vocab_size, *engine.context_limit)
+        self.admission = Admission(tokenizer, settings, spec.vocab_size, engine.context_limit)
         weakref.finalize(self, engine.close)  # Also runs at exit.
 
     def generate(
@@ -111,7 +110,7 @@ class LLM:
         try:
             with closing(Progress(self.engine.dispatcher.counters, len(generations), use_tqdm)) as progress:
                 for _ in generations:
-                    progress.wait_for(finished).result()
+                    progress.wait_for(finished).result()  # Raises if the engine has failed.
         finally:  # On Ctrl-C, too.
             self.engine.abort(generations)
         return [generation.output for generation in generations]
@@ -125,9 +124,8 @@ def _listed(prompts: Any) -> list[Any]:
 
 
 def _pair(prompts: list[Any], params: Params) -> Iterator[tuple[Any, Any]]:
-    each = (
-        params if isinstance(params, list | tuple) else [SamplingParams() if params is None else params] * len(prompts)
-    )
-    if len(each) != len(prompts):
+    if not isinstance(params, list | tuple):
+        return ((prompt, SamplingParams() if params is None else params) for prompt in prompts)
+    if len(params) != len(prompts):
         raise refuse("sampling_params", f"one SamplingParams, or one for each of the {len(prompts)} prompts", params)
-    return zip(prompts, each, strict=True)
+    return zip(prompts, params, strict=True)

@@ -117,7 +117,7 @@ class Ready(NamedTuple):
     kind: str  # The device's type, the dtype and the attention back end. Ranks that exchange tensors must agree on it.
     block_size: int
     device_blocks: int
-    cpu_blocks: int
+    host_blocks: int
     block_bytes: int
     weight_bytes: int
 

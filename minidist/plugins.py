@@ -3,9 +3,11 @@
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
+from minidist.config import EngineOptions
+from minidist.declarations import check_names
 from minidist.errors import InvalidArgument
 
 ARCHITECTURES: dict[str, Callable[..., Any]] = {}
@@ -40,8 +42,8 @@ def register_scheduling_policy(name: str, priority: Callable[..., Any]) -> None:
     SCHEDULING_POLICIES[name] = priority
 
 
-def import_plugins(names: Iterable[str]) -> None:
-    for name in names:
+def load_plugins(options: EngineOptions) -> None:
+    for name in options.plugins:
         if os.getcwd() not in sys.path:  # An installed command, unlike `python -m`, does not look here by itself.
             sys.path.append(os.getcwd())
         try:
@@ -49,3 +51,4 @@ def import_plugins(names: Iterable[str]) -> None:
         except Exception as error:
             message = f"The plugin {name!r} could not be imported: {type(error).__name__}: {error}"
             raise InvalidArgument(message, "plugins") from error
+    check_names([options.scheduling_policy], SCHEDULING_POLICIES, "scheduling policy")

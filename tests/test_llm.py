@@ -4,6 +4,7 @@ import math
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 
@@ -82,11 +83,31 @@ def test_there_can_be_more_choices_than_seats(start):
     assert len({tuple(choice.token_ids) for choice in result.outputs}) == 5
 
 
+@pytest.mark.skipif(torch.get_num_threads() < 2, reason="One core has no OpenMP team.")
+def test_the_callers_idle_openmp_threads_end_when_it_submits(llm):
+    def threads():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    def caller():
+        before = threads()
+        torch.ones(2**20).sum()
+        team = threads() - before
+        llm.generate(prompts(4), greedy(2))
+        wait_until(lambda: not team & threads())
+        return team, torch.ones(2**20).sum().item()
+
+    with ThreadPoolExecutor(1) as pool:
+        team, total = pool.submit(caller).result()
+    assert team and total == 2**20
+
+
 def test_the_pool_limits_the_context(start, caplog):
     with start(num_device_blocks=2) as llm:
         assert "limited to 32 tokens" in caplog.text
         with pytest.raises(ValueError, match=r"100 tokens.*KV cache holds 32"):
             llm.generate(prompts(5, 100))
+        with pytest.raises(ValueError, match="32 tokens and needs room for one more"):
+            llm.generate(prompts(32), greedy(None))
         assert llm.stats().prefix_query_tokens == 0  # The call's good prompt was not queued either.
         (choice,) = llm.generate(prompts(30), greedy(20))[0].outputs
         assert (len(choice.token_ids), choice.finish_reason) == (2, "length")

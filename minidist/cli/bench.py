@@ -49,10 +49,9 @@ def main(arguments: argparse.Namespace) -> int:
     with ExitStack() as stack:
         send: Send
         if arguments.url:
-            name = None if arguments.model is DEFAULT_MODEL else arguments.model
-            server = Server(
-                arguments.url, arguments.api_key or os.environ.get("MINIDIST_API_KEY"), arguments.timeout, name
-            )
+            name = None if arguments.model is DEFAULT_MODEL else arguments.model  # That very object: no --model.
+            api_key = arguments.api_key or os.environ.get("MINIDIST_API_KEY")
+            server = Server(arguments.url, api_key, arguments.timeout, name)
             send, context, model = server.run, server.connect() or sys.maxsize, server.model
         else:
             llm = stack.enter_context(LLM(arguments.model, **{"worker_processes": True} | options))  # As it is served.
@@ -61,18 +60,18 @@ def main(arguments: argparse.Namespace) -> int:
 
     print(f"{runs_table(runs)}\n\n{verdict}")
     if arguments.output:
-        setting = {
+        result = {
+            "format": FORMAT,
             "model": model,
             "url": arguments.url,
             "options": options,
             "workload": arguments.input or arguments.workload,
-        }
-        result = setting | {
             "burstiness": arguments.burstiness,
             "targets": dataclasses.asdict(targets),
             "goodput": goodput,
+            "runs": runs,
         }
-        Path(arguments.output).write_text(json.dumps({"format": FORMAT} | result | {"runs": runs}, indent=1) + "\n")
+        Path(arguments.output).write_text(json.dumps(result, indent=1) + "\n")
     if arguments.plot:
         plot_attainment(runs, targets, arguments.plot)
     return int(any(run["failed"] for run in runs))

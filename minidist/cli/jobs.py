@@ -53,10 +53,8 @@ class JobMaker:
             raise InvalidArgument('A row needs either "prompt" or "messages".')
         if self.chat and prompt is not None:
             messages = [{"role": "user", "content": prompt}]
-        params = SamplingParams(**defaults | fields)
-        return (
-            self.llm.admission.prompt(prompt, params) if messages is None else self.llm.admission.chat(messages, params)
-        )
+        admission, params = self.llm.admission, SamplingParams(**defaults | fields)
+        return admission.prompt(prompt, params) if messages is None else admission.chat(messages, params)
 
 
 def _answer(generation: Generation, line: int) -> Result:
@@ -65,9 +63,7 @@ def _answer(generation: Generation, line: int) -> Result:
         return {"error": f"line {line}: {error}"}
     first, *further = map(_choice, output.outputs)
     if output.prompt_logprobs is not None:
-        first["prompt_logprobs"] = [
-            None if position is None else _numbers(position) for position in output.prompt_logprobs
-        ]
+        first["prompt_logprobs"] = [position and _numbers(position) for position in output.prompt_logprobs]
     return first | ({"choices": further} if further else {})
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from minidist.cli.flags import add_engine_flags, flag, given
 from minidist.cli.workload import add_workload_flags, read_load, read_targets
 from minidist.config import EngineOptions, ReplicaLayout, format_size
-from minidist.declarations import check_names, check_number
+from minidist.declarations import check_number
 from minidist.errors import EngineError, InvalidArgument
 from minidist.model.architectures import describe
 from minidist.model.files import locate, read_config
@@ -20,7 +20,7 @@ from minidist.planning.cost import DEVICES, Device, Estimate
 from minidist.planning.fitting import fit
 from minidist.planning.profile import Profile
 from minidist.planning.search import Ranked, Search
-from minidist.plugins import SCHEDULING_POLICIES, import_plugins
+from minidist.plugins import load_plugins
 from minidist.tables import format_table
 
 MEASURED_OPTIONS = ("device", "dtype", "quantization", "kv_cache_dtype", "load_format")  # These change a step's time.
@@ -56,8 +56,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     targets, load_for, options = read_targets(arguments), read_load(arguments), given(arguments, EngineOptions)
     settings = EngineOptions(**options)
-    import_plugins(settings.plugins)
-    check_names([settings.scheduling_policy], SCHEDULING_POLICIES, "scheduling policy")
+    load_plugins(settings)
     for name in ("hosts", "devices_per_host"):
         if getattr(arguments, name) is not None:
             check_number(flag(name), getattr(arguments, name), int, 1, 1024)
@@ -72,7 +71,8 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         cost = _profile(arguments, spec, options)
         hosts, per_host = arguments.hosts or 1, arguments.devices_per_host or cost.devices
-        options, tp_sizes = cost.options | options, [int(tp) for tp in cost.weights if int(tp) <= per_host]
+        options = cost.options | options
+        tp_sizes = [int(tp) for tp in cost.weights if int(tp) <= per_host]
     search = Search(spec, cost, load, targets, tp_sizes, hosts and hosts * per_host, options)
     _check_fit(search, cost.weight_bytes, per_host)
     ranking = [ranked for ranked in search.rank() if ranked.per_device]
@@ -88,10 +88,13 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _estimate(arguments: argparse.Namespace, spec: ModelSpec, settings: EngineOptions) -> Estimate:
-    fitting = {"--profile": arguments.profile, "--fit": arguments.fit, "--device cpu": settings.device == "cpu"}
-    if clash := next(
-        (name for name, value in (fitting | {"--dtype float32": settings.dtype == "float32"}).items() if value), None
-    ):
+    fitting = {
+        "--profile": arguments.profile,
+        "--fit": arguments.fit,
+        "--device cpu": settings.device == "cpu",
+        "--dtype float32": settings.dtype == "float32",
+    }
+    if clash := next((name for name, used in fitting.items() if used), None):
         raise InvalidArgument(f"{clash} needs fitted costs, so it cannot go with a device's figures. Drop one.")
     figures = dataclasses.asdict(DEVICES[arguments.gpu]) if arguments.gpu else {"network_gbps": Device.network_gbps}
     for name in FIGURES:
@@ -99,8 +102,7 @@ def _estimate(arguments: argparse.Namespace, spec: ModelSpec, settings: EngineOp
             figures[name] = check_number(flag(name), getattr(arguments, name), float, 0.001)
         elif name not in figures:
             raise InvalidArgument(f"The device's figures lack {flag(name)}. Give it, or start from a --gpu.")
-    widths = 1 if settings.quantization else 2, 1 if settings.kv_cache_dtype == "fp8" else 2
-    return Estimate(spec, Device(**figures), arguments.devices_per_host or 8, *widths)
+    return Estimate(spec, Device(**figures), arguments.devices_per_host or 8, *settings.widths(2))
 
 
 def _profile(arguments: argparse.Namespace, spec: ModelSpec, options: dict[str, Any]) -> Profile:
@@ -137,25 +139,14 @@ def _report(search: Search, ranking: list[Ranked], per_host: int, model: str) ->
     rows: list[list[object]] = [["layout", "token budget", "devices", "hosts", "goodput", "per device", "basis"]]
     for per_device, candidate in ranking:
         size = candidate.devices
-        rows.append(
-            [
-                candidate,
-                candidate.budget,
-                size,
-                math.ceil(size / per_host),
-                f"{per_device * size:.3g}",
-                f"{per_device:.3g}",
-                basis,
-            ]
-        )
+        goodputs = f"{per_device * size:.3g}", f"{per_device:.3g}"
+        rows.append([candidate, candidate.budget, size, math.ceil(size / per_host), *goodputs, basis])
     print(format_table(rows) + "\n")
 
     rival = next((ranked for ranked in ranking if len(ranked.candidate.sides) != len(best.sides)), None)
-    margin = (
-        f"by {ranking[0].per_device / rival.per_device - 1:.0%}"
-        if rival
-        else "as nothing else fits and meets the targets"
-    )
+    margin = "as nothing else fits and meets the targets"
+    if rival:
+        margin = f"by {ranking[0].per_device / rival.per_device - 1:.0%}"
     print(f"{'Splitting' if len(best.sides) == 2 else 'Not splitting'} wins, {margin}.")
     if search.devices is None:
         least = math.ceil(min(map(math.prod, search.units())) / per_host)

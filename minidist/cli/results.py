@@ -94,7 +94,10 @@ class ResultFile:
                 )
             if number <= len(lines):
                 self._lines[row] = line + b"\n"
-                (self.done.discard if result.get("error") else self.done.add)(row)
+                if result.get("error"):
+                    self.done.discard(row)
+                else:
+                    self.done.add(row)
         self._file.truncate(len(data) - len(torn))
 
 

@@ -121,9 +121,8 @@ def _write(stream: BinaryIO, position: int, result: Result) -> None:
 
 def _show(row: Row, result: Result) -> None:
     """For a person at a terminal, which must not be steered by a model's or a prompt's control characters."""
-    answers = (
-        [f"[{result['error']}]"] if "error" in result else [r["text"] for r in (result, *result.get("choices", ()))]
-    )
+    choices = result, *result.get("choices", ())
+    answers = [f"[{result['error']}]"] if "error" in result else [choice["text"] for choice in choices]
     scores = [f"{key}: {json.dumps(result[key])}" for key in ("prompt_logprobs", "logprobs") if key in result]
     text = "\n".join([f"> {row.fields['prompt']}", *answers, *scores, ""])
     text = CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)

@@ -7,10 +7,12 @@ the engine's thread; the links' threads only post to it.
 import logging
 import secrets
 import socket
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,7 @@ from minidist.messages import Assignment, Dismiss, Failure, Heartbeat, Join, Rea
 
 log = logging.getLogger(__name__)
 MAX_FAILED_RESTARTS = 3
+REMINDER_SECONDS = 5.0
 SETTLE_SECONDS = 1.0  # After enough workers have joined, wait this long for more: they may allow a better placement.
 
 
@@ -36,9 +39,10 @@ class Cluster:
         self.replicas = [Replica(index, layout) for index, layout in enumerate(dispatcher.layouts)]
         self.serving = False  # Until then any failure is final: it would only happen again.
         self._base, self._post = base, post
-        self._now = self._joined_at = 0.0
+        self._now = self._joined_at = self._reminded_at = 0.0  # On a clock that stops while the driver is held up.
+        self._watched_at = time.monotonic()
         self._slots: list[Slot] = []
-        self._ranks: dict[Link, Rank] = {}
+        self._rank_of_link: dict[Link, Rank] = {}
         self._handovers = Handovers()
         self._first_ready: dict[tuple[int, int], Ready] = {}
         self._gate = Gate(base.model, folder, self.options, lambda *event: post(partial(self._on_message, *event)))
@@ -64,14 +68,17 @@ class Cluster:
         ranks = [rank for replica in self.replicas if replica.state == "up" for rank in replica.ranks]
         return [Member(r.replica, r.assignment, r.slot.host, r.pid, r.ready) for r in ranks if r.ready]
 
-    def awaited(self) -> str:
-        late = [str(rank) for replica in self.replicas for rank in replica.ranks if not rank.ready]
+    def _awaited(self) -> str:
+        late = [str(rank) for rank in self._ranks if not rank.ready]
         if late:
             return f"{', '.join(late)} to load"
-        hosts = ", ".join(f"{count} on {host}" for host, count in Counter(s.host for s in self._slots).items())
-        return (
-            f"{max(0, self._size - len(self._slots))} more of {self._size} workers to join (so far: {hosts or 'none'})"
-        )
+        hosts = ", ".join(f"{number} on {host}" for host, number in Counter(s.host for s in self._slots).items())
+        missing = max(0, self._size - len(self._slots))
+        return f"{missing} more of {self._size} workers to join (so far: {hosts or 'none'})"
+
+    @property
+    def _ranks(self) -> list[Rank]:
+        return [rank for replica in self.replicas for rank in replica.ranks]
 
     @property
     def _size(self) -> int:
@@ -95,12 +102,12 @@ class Cluster:
     def _on_message(self, link: Link, message: Any) -> None:
         if isinstance(message, Join):
             self._on_join(link, message)
-        elif rank := self._ranks.get(link):
+        elif rank := self._rank_of_link.get(link):
             self._on_rank_message(rank, self.replicas[rank.replica], message)
         elif slot := next((slot for slot in self._slots if slot.keeper is link), None):
             self._slots.remove(slot)  # All that a supervisor's link ever says is that it has ended.
             log.warning("Lost a worker's supervisor on %s.", slot.host)
-            for rank in [rank for replica in self.replicas for rank in replica.ranks if rank.slot is slot]:
+            for rank in [rank for rank in self._ranks if rank.slot is slot]:
                 self._fail(self.replicas[rank.replica], f"{rank} lost its link to the driver")
 
     def _on_rank_message(self, rank: Rank, replica: Replica, message: Any) -> None:
@@ -133,11 +140,11 @@ class Cluster:
     def _on_join(self, link: Link, join: Join) -> None:
         if join.ticket is None:
             taken = {slot.index for slot in self._slots if slot.host == link.peer_host}
-            self._slots.append(Slot(link.peer_host, min(set(range(len(taken) + 1)) - taken), link))
+            self._slots.append(Slot(link.peer_host, next(i for i in count() if i not in taken), link))
             self._joined_at = self._now
             log.info("A worker on %s joined (%d here, %d needed).", link.peer_host, len(self._slots), self._size)
-        elif rank := next((r for replica in self.replicas for r in replica.ranks if r.ticket == join.ticket), None):
-            rank.link, rank.pid, self._ranks[link] = link, join.pid, rank
+        elif rank := next((rank for rank in self._ranks if rank.ticket == join.ticket), None):
+            rank.link, rank.pid, self._rank_of_link[link] = link, join.pid, rank
             link.send(rank.assignment)
         else:
             link.close()  # It was launched for an epoch that has since failed.
@@ -148,7 +155,7 @@ class Cluster:
         if not unplaced or (self.options.listen and not self.serving and self._now < self._joined_at + SETTLE_SECONDS):
             return
         for batch in [[replica] for replica in unplaced] if self.serving else [unplaced]:
-            used = [rank.slot for replica in self.replicas for rank in replica.ranks]
+            used = [rank.slot for rank in self._ranks]
             free = [slot for slot in self._slots if slot not in used]
             if len(free) >= sum(replica.layout.size for replica in batch):
                 placement = place([replica.layout for replica in batch], free)
@@ -176,16 +183,16 @@ class Cluster:
         reports = [rank.ready for rank in replica.ranks if rank.ready]
         if len(reports) == len(replica.ranks):
             replica.state, replica.failed_starts, replica.moved_at = "up", 0, self._now
-            pools = min(r.device_blocks for r in reports), min(r.cpu_blocks for r in reports)
+            pools = min(r.device_blocks for r in reports), min(r.host_blocks for r in reports)
             self.dispatcher.replica_up(replica.index, ready.block_size, *pools)
             if self.serving:
                 log.info("Replica %d is back.", replica.index)
 
     # ---- Watching
 
-    def watch(self, elapsed: float) -> None:
-        # Time for which the driver itself was held up or suspended is no rank's fault.
-        self._now += min(elapsed, 0.5)
+    def watch(self) -> None:
+        before, self._watched_at = self._watched_at, time.monotonic()
+        self._now += min(self._watched_at - before, 0.5)  # A longer gap is the driver's fault, and no rank's.
         for replica in self.replicas:
             scheduler = self.dispatcher.schedulers.get(replica.index)
             has_work = bool(scheduler and scheduler.in_flight)
@@ -195,7 +202,10 @@ class Cluster:
         if self.serving:
             self._check_hope()
         elif self._now > self.options.join_timeout and not self.replicas[0].ranks:
-            raise EngineError(f"Waited {self.options.join_timeout:g} s (join_timeout) for {self.awaited()}.")
+            raise EngineError(f"Waited {self.options.join_timeout:g} s (join_timeout) for {self._awaited()}.")
+        elif self._now > self._reminded_at + REMINDER_SECONDS and any(r.state != "up" for r in self.replicas):
+            log.info("Waiting for %s.", self._awaited())
+            self._reminded_at = self._now
 
     def _fail(self, replica: Replica, cause: str, bad_argument: bool = False) -> None:
         if not self.serving:
@@ -208,14 +218,13 @@ class Cluster:
             replica.failed_starts += 1
         replica.state = "abandoned" if replica.failed_starts >= MAX_FAILED_RESTARTS else "unplaced"
         replica.last_failure, replica.moved_at = cause, self._now
-        log.error(
-            "%s. %s replica %d.", cause, "Restarting" if replica.state == "unplaced" else "Giving up on", replica.index
-        )
+        action = "Restarting" if replica.state == "unplaced" else "Giving up on"
+        log.error("%s. %s replica %d.", cause, action, replica.index)
         ranks, replica.ranks = replica.ranks, []
         for rank in ranks:
             rank.slot.launch(None)
             if rank.link:
-                del self._ranks[rank.link]
+                del self._rank_of_link[rank.link]
                 rank.link.close()
 
     def _check_hope(self) -> None:

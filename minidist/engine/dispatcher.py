@@ -16,8 +16,8 @@ from minidist.messages import Chunk, ChunkResult, StepPlan, StepResult
 from minidist.outputs import FinishReason, Logprobs, Stats
 from minidist.plugins import SCHEDULING_POLICIES
 from minidist.scheduling.cache import KVCache
-from minidist.scheduling.scheduler import BY_PRIORITY, Scheduler
-from minidist.scheduling.sequence import Sequence
+from minidist.scheduling.scheduler import BY_PRIORITY, Scheduler, Step
+from minidist.scheduling.sequence import Parked, Sequence
 
 MAX_STRIKES = 3
 AFFINITY = 4  # A replica that has a whole prompt cached is worth a queue that is this many sequences longer.
@@ -56,10 +56,10 @@ class Dispatcher:
         self.schedulers: dict[int, Scheduler] = {}  # Of the replicas that are up.
         self.homes: dict[Sequence, int | None] = {}  # Every live sequence's replica; None while none can take it.
         self.counters = Stats()
+        self.on_step: Callable[[Step], None] = lambda step: None  # For whoever wants to time the steps.
         self._clock = clock
         self._policy = SCHEDULING_POLICIES[options.scheduling_policy]
         self._listeners: dict[Sequence, Listener] = {}
-        self._parked: dict[Sequence, tuple[int, list[int]]] = {}  # The prefill replica and its blocks.
         self._pulling: dict[int, Sequence] = {}
         self._ids = itertools.count()
 
@@ -82,7 +82,7 @@ class Dispatcher:
 
     def forget_history(self) -> None:
         """Start counting afresh, so that the warm-up shows in no statistic."""
-        vars(self.counters).update(vars(Stats()))
+        vars(self.counters).update(vars(Stats()))  # In place, since the schedulers share it.
 
     def abandon(self) -> set[Listener]:
         """Forget everything, when the engine ends. Returns those who were still waiting."""
@@ -107,9 +107,10 @@ class Dispatcher:
 
     def next_work(self) -> Iterator[RunStep | Transfer]:
         """Everything that can start now. Each replica must be given its work in this order."""
-        for replica, scheduler in reversed(self.schedulers.items()):
+        for replica, scheduler in self.schedulers.items():
             while True:
                 step = scheduler.schedule()
+                step.began = self._clock()
                 if step.chunks or step.copies:
                     yield RunStep(replica, step.plan)
                 for seq in step.pulls:
@@ -124,17 +125,19 @@ class Dispatcher:
             if reason:
                 self._finish(seq, reason)
             elif self.layouts[replica].role == "prefill" and seq.num_output_tokens:
-                self._parked[seq], seq.remote = (replica, self.schedulers[replica].park(seq)), True
+                seq.parked = Parked(replica, self.schedulers[replica].park(seq))
                 self._place(seq, self._choose_replica(seq))
-            elif seq.num_output_tokens == 1 and seq.events[-1][0] == "prefill_end":
+            elif seq.events[-1][0] == "prefill_end":  # It decodes where it is.
                 self._record(seq, "decode_begin")
+        step.ended = self._clock()
+        self.on_step(step)
 
     def transfer_done(self, transfer_id: int, succeeded: bool) -> None:
         """After a failure nothing is lost: the decode replica computes the prompt's KV again by itself."""
         seq = self._pulling.pop(transfer_id)
         seq.busy = False
         # If the prefill replica went down meanwhile, its blocks may have been anything when they were read.
-        if succeeded and seq.remote:
+        if succeeded and seq.parked:
             self._scheduler_of(seq).cache.mark_computed(seq, len(seq.token_ids) - 1)
             self.counters.migrations += 1
         else:
@@ -168,17 +171,17 @@ class Dispatcher:
 
     def _pull(self, seq: Sequence, replica: int) -> Transfer:
         """Order the parked blocks that the decode replica did not find in its own cache."""
-        source, blocks = self._parked[seq]
+        assert seq.parked
+        source, blocks = seq.parked
         missing = slice(seq.num_computed // self.schedulers[replica].cache.block_size, len(blocks))
         transfer = Transfer(next(self._ids), source, blocks[missing], replica, seq.blocks[missing])
         self._pulling[transfer.id] = seq
         return transfer
 
     def _unpark(self, seq: Sequence) -> None:
-        if seq.remote:
-            source, blocks = self._parked.pop(seq)
-            self.schedulers[source].cache.release(blocks)
-            seq.remote = False
+        if seq.parked:
+            self.schedulers[seq.parked.replica].cache.release(seq.parked.blocks)
+            seq.parked = None
 
     def _finish(self, seq: Sequence, reason: FinishReason) -> None:
         seq.finish_reason = seq.finish_reason or reason
@@ -234,20 +237,27 @@ class Dispatcher:
 
     # ---- Replicas come and go
 
-    def replica_up(self, replica: int, block_size: int, device_blocks: int, cpu_blocks: int) -> None:
-        cache = KVCache(block_size, device_blocks, cpu_blocks, self.options.enable_prefix_caching)
-        limits = self.options.max_num_seqs, self.options.max_num_batched_tokens, self.layouts[replica].pp
+    def replica_up(self, replica: int, block_size: int, device_blocks: int, host_blocks: int) -> None:
+        cache = KVCache(block_size, device_blocks, host_blocks, self.options.enable_prefix_caching)
         for scheduler in self.schedulers.values():  # Deal the queues again, so that the newcomer gets its share.
             self.homes.update((seq, None) for seq in scheduler.waiting if not seq.host_blocks)
             scheduler.waiting = [seq for seq in scheduler.waiting if seq.host_blocks]
-        self.schedulers[replica] = Scheduler(cache, *limits, self.counters, self._record)
+        self.schedulers[replica] = Scheduler(
+            cache,
+            self.options.max_num_seqs,
+            self.options.max_num_batched_tokens,
+            depth=self.layouts[replica].pp,
+            counters=self.counters,
+            record=self._record,
+        )
         for seq in sorted((seq for seq, home in self.homes.items() if home is None), key=BY_PRIORITY):
             self._place(seq, self._choose_replica(seq))
 
     def replica_down(self, replica: int, cause: str) -> None:
         """Its KV is gone, but we hold every token: its sequences go on by recompute, elsewhere or when it is back."""
-        for seq in [seq for seq, (source, _) in self._parked.items() if source == replica]:
-            self._unpark(seq)
+        for seq in self.homes:
+            if seq.parked and seq.parked.replica == replica:
+                self._unpark(seq)
         self._pulling = {id_: seq for id_, seq in self._pulling.items() if self.homes[seq] != replica}
         scheduler = self.schedulers.pop(replica)
         for step in scheduler.in_flight:

@@ -15,12 +15,13 @@ from minidist.config import EngineOptions
 from minidist.engine.cluster import Cluster
 from minidist.engine.dispatcher import Dispatcher, Listener
 from minidist.engine.in_process import InProcess
-from minidist.engine.report import context_limit, log_members
+from minidist.engine.report import ContextLimit, context_limit, log_members
 from minidist.errors import EngineError, InvalidArgument
 from minidist.messages import Assignment
 from minidist.model.files import locate
 from minidist.model.sharding import check_layout
 from minidist.model.spec import ModelSpec
+from minidist.ops.threads import release_team
 from minidist.outputs import Logprobs, Stats
 from minidist.pulse import Pulse
 from minidist.sampling_params import SamplingParams
@@ -28,7 +29,6 @@ from minidist.scheduling.sequence import Sequence
 
 log = logging.getLogger(__name__)
 TICK = 0.1  # The longest that the loop sleeps between looks at the workers' health.
-REMINDER_SECONDS = 5.0
 
 
 class Request(Listener, Protocol):
@@ -41,8 +41,9 @@ class Request(Listener, Protocol):
 class Engine:
     def __init__(self, model: str, folder: Path, spec: ModelSpec, dispatcher: Dispatcher) -> None:
         """Returns once a request has passed through the whole layout."""
-        self.dispatcher, options = dispatcher, dispatcher.options
-        _check_fit(spec, options)
+        self.dispatcher = dispatcher
+        options = dispatcher.options
+        _check_options_suit_model(spec, options)
         if options.listen is None:
             folder = locate(model, weights=options.load_format != "dummy")  # Download once, not in every worker.
         self.failure: EngineError | None = None
@@ -50,7 +51,6 @@ class Engine:
         self._lock = threading.Lock()  # Between submitting and failing, so that no request falls in between.
         self._arriving: list[Request] = []
         self._pulse = Pulse()
-        self._looked_at = time.monotonic()
 
         base = Assignment(model if options.listen else str(folder), spec, options)
         self.workers: Cluster | InProcess
@@ -58,7 +58,7 @@ class Engine:
             self.workers = Cluster(base, folder, self.dispatcher, self._inbox.put)
         else:
             self.workers = InProcess(base, self.dispatcher, self._inbox.put, self._pulse)
-        started: Future[tuple[int, str]] = Future()
+        started: Future[ContextLimit] = Future()
         self._thread = threading.Thread(target=self._run, args=[started], name="minidist-engine", daemon=True)
         self._thread.start()
         try:
@@ -70,6 +70,7 @@ class Engine:
     # ---- Any thread
 
     def submit(self, requests: Iterable[Request]) -> None:
+        release_team()  # The caller may have used torch, and its idle threads would slow ours.
         with self._lock:
             if self.failure:
                 raise EngineError(str(self.failure))
@@ -81,9 +82,10 @@ class Engine:
         live = [request for request in requests if not request.wait(0)]
         if live:
             self._inbox.put(partial(self._abort, live))
-        deadline = time.monotonic() + self.dispatcher.options.step_timeout
-        for request in live if wait and threading.current_thread() is not self._thread else ():
-            request.wait(max(0, deadline - time.monotonic()))
+        if wait and threading.current_thread() is not self._thread:
+            deadline = time.monotonic() + self.dispatcher.options.step_timeout
+            for request in live:
+                request.wait(max(0, deadline - time.monotonic()))
 
     def stats(self) -> Stats:
         with self._lock:
@@ -107,7 +109,7 @@ class Engine:
 
     # ---- The engine's thread
 
-    def _run(self, started: Future[tuple[int, str]]) -> None:
+    def _run(self, started: Future[ContextLimit]) -> None:
         try:
             started.set_result(self._start())
             while True:
@@ -130,8 +132,7 @@ class Engine:
         for event in self._events():
             event()
         self._pulse.tick()  # Raises once the engine is closed.
-        before, self._looked_at = self._looked_at, time.monotonic()
-        self.workers.watch(self._looked_at - before)
+        self.workers.watch()
         for work in list(self.dispatcher.next_work()):
             self.workers.run(work)
 
@@ -139,6 +140,7 @@ class Engine:
         try:
             first = self._inbox.get(timeout=TICK)
         except queue.Empty:
+            release_team()  # Ours would slow the caller's, or another engine's.
             return []
         return [first, *(self._inbox.get() for _ in range(self._inbox.qsize()))]
 
@@ -153,20 +155,16 @@ class Engine:
             for seq in request.sequences:
                 self.dispatcher.abort(seq)
 
-    def _start(self) -> tuple[int, str]:
+    def _start(self) -> ContextLimit:
         self.workers.start()
-        reminded_at = time.monotonic()
         while len(self.dispatcher.schedulers) < len(self.dispatcher.layouts):
             self._turn()
-            if time.monotonic() > reminded_at + REMINDER_SECONDS:
-                log.info("Waiting for %s.", self.workers.awaited())
-                reminded_at = time.monotonic()
         members = self.workers.members()
         log_members(members)
         self._warm_up()
         self.workers.serving = True
         limit = context_limit(members)
-        log.info("Ready, with a context of %s tokens.", f"{limit[0]:,}")
+        log.info("Ready, with a context of %s tokens.", f"{limit.tokens:,}")
         return limit
 
     def _warm_up(self) -> None:
@@ -200,7 +198,7 @@ class _WarmUp:
         """Start-up raises it."""
 
 
-def _check_fit(spec: ModelSpec, options: EngineOptions) -> None:
+def _check_options_suit_model(spec: ModelSpec, options: EngineOptions) -> None:
     for layout in options.replicas():
         check_layout(spec, layout)
     if options.max_model_len and options.max_model_len > spec.max_positions:

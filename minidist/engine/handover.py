@@ -25,9 +25,8 @@ class Pull:
 class Handovers:
     def __init__(self) -> None:
         self._pulls: dict[int, Pull] = {}
-        self._attempts: Counter[tuple[int, int]] = (
-            Counter()
-        )  # Each failure between two replicas renames their channels.
+        # Each failure between two replicas renames their channels.
+        self._attempts: Counter[tuple[int, int]] = Counter()
 
     def begin(self, transfer: Transfer, source: Replica, target: Replica) -> Orders:
         attempt = self._attempts[source.index, target.index]
@@ -37,7 +36,8 @@ class Handovers:
     def note(self, report: Received) -> Pull | None:
         """Returns the pull once its last rank has reported."""
         pull = self._pulls[report.transfer_id]
-        pull.awaited, pull.error = pull.awaited - 1, pull.error or report.error
+        pull.awaited -= 1
+        pull.error = pull.error or report.error
         if pull.error:
             self._attempts[pull.source, pull.target] = max(self._attempts[pull.source, pull.target], pull.attempt + 1)
         return None if pull.awaited else self._pulls.pop(report.transfer_id)

@@ -20,14 +20,14 @@ class InProcess:
         self.serving = False
         self._assignment, self._dispatcher, self._post, self._pulse = assignment, dispatcher, post, pulse
         self._members: list[Member] = []
+        self.worker: Worker | None = None
 
     def start(self) -> None:
         from minidist.worker.startup import start_worker  # Here, since a driver of processes needs none of it.
 
-        worker, ready = start_worker(self._assignment, self._pulse)
-        self.worker: Worker | None = worker
+        self.worker, ready = start_worker(self._assignment, self._pulse)
         self._members = [Member(0, self._assignment, socket.gethostname(), os.getpid(), ready)]
-        self._dispatcher.replica_up(0, ready.block_size, ready.device_blocks, ready.cpu_blocks)
+        self._dispatcher.replica_up(0, ready.block_size, ready.device_blocks, ready.host_blocks)
 
     def run(self, work: RunStep | Transfer) -> None:
         assert isinstance(work, RunStep) and self.worker
@@ -40,14 +40,11 @@ class InProcess:
         if result:
             self._post(lambda: self._dispatcher.step_done(0, result))
 
-    def watch(self, elapsed: float) -> None:
+    def watch(self) -> None:
         """A thread cannot be killed, so there is no use in watching it."""
 
     def members(self) -> list[Member]:
         return self._members
-
-    def awaited(self) -> str:
-        return "rank 0"
 
     def close(self) -> None:
         self.worker, self._members = None, []

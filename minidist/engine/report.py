@@ -24,6 +24,11 @@ class Member(NamedTuple):
         return WorkerInfo(self.replica, self.assignment.layout.role, self.assignment.rank, self.host, self.pid)
 
 
+class ContextLimit(NamedTuple):
+    tokens: int
+    reason: str  # Ends the sentence "The prompt has N tokens, but ...".
+
+
 def check_agreement(ready: Ready, other: Ready) -> str | None:
     """Each rank resolves "auto" for its own hardware, but KV and activations must mean the same to all."""
     if (ready.kind, ready.block_size) == (other.kind, other.block_size):
@@ -37,25 +42,24 @@ def log_members(members: list[Member]) -> None:
         layers = Shard(assignment.spec, assignment.layout, assignment.rank).layers
         device_pool, host_pool = (
             f"{blocks:,} blocks, {format_size(blocks * ready.block_bytes)}, {blocks * ready.block_size:,} tokens"
-            for blocks in (ready.device_blocks, ready.cpu_blocks)
+            for blocks in (ready.device_blocks, ready.host_blocks)
         )
         who = str(replica), assignment.layout.role, str(assignment.rank), host, str(pid)
-        rows.append(
-            (*who, f"{layers.start}-{layers.stop - 1}", format_size(ready.weight_bytes), device_pool, host_pool)
-        )
+        holds = f"{layers.start}-{layers.stop - 1}", format_size(ready.weight_bytes), device_pool, host_pool
+        rows.append(who + holds)
     log.info("Running as %s:\n%s", members[0].ready.kind, format_table(rows))
 
 
-def context_limit(members: list[Member]) -> tuple[int, str]:
-    """The longest sequence that every replica can hold alone, and what to tell a caller who asks for more."""
+def context_limit(members: list[Member]) -> ContextLimit:
+    """The longest sequence that every replica can hold alone."""
     spec, options = members[0].assignment.spec, members[0].assignment.options
     pool = min(member.ready.device_blocks * member.ready.block_size for member in members)
     wanted = options.max_model_len or spec.max_positions
     if pool < wanted:
-        log.warning(
-            "The context is limited to %s tokens, not %s: the KV cache holds no more.", f"{pool:,}", f"{wanted:,}"
-        )
-        return pool, f"the KV cache holds {pool:,} tokens. Shorten it, or raise --kv-cache-size"
+        log.warning("The context is limited to %s: the KV cache holds no more.", f"{pool:,} tokens, not {wanted:,}")
+        return ContextLimit(pool, f"the KV cache holds {pool:,} tokens. Shorten it, or raise --kv-cache-size")
     if wanted < spec.max_positions:
-        return wanted, f"the context is limited to {wanted:,} tokens. Shorten it, or raise --max-model-len"
-    return wanted, f"the model's context is {wanted:,} tokens. Shorten it"
+        return ContextLimit(
+            wanted, f"the context is limited to {wanted:,} tokens. Shorten it, or raise --max-model-len"
+        )
+    return ContextLimit(wanted, f"the model's context is {wanted:,} tokens. Shorten it")

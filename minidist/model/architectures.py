@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from minidist.errors import InvalidArgument
-from minidist.model.spec import Experts, ModelSpec, WeightNames
+from minidist.model.spec import ExpertsSpec, ModelSpec, WeightNames
 from minidist.plugins import ARCHITECTURES
 
 Config = dict[str, Any]
@@ -49,7 +49,7 @@ def qwen3(config: Config) -> ModelSpec:
 
 
 def mixtral(config: Config) -> ModelSpec:
-    experts = Experts(
+    experts = ExpertsSpec(
         count=config["num_local_experts"],
         active=config["num_experts_per_tok"],
         width=config["intermediate_size"],
@@ -67,9 +67,9 @@ def qwen3_moe(config: Config) -> ModelSpec:
     return replace(qwen3(config), experts=_qwen_experts(config, shared_width=0))
 
 
-def _qwen_experts(config: Config, shared_width: int) -> Experts:
+def _qwen_experts(config: Config, shared_width: int) -> ExpertsSpec:
     step = config["decoder_sparse_step"]
-    return Experts(
+    return ExpertsSpec(
         count=config.get("num_experts") or config["num_local_experts"],
         active=config["num_experts_per_tok"],
         width=config["moe_intermediate_size"],

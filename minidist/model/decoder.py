@@ -44,10 +44,8 @@ class SelfAttention:
         qkv = self.qkv(x).view(-1, self.heads + 2 * self.kv_heads, self.head_dim)  # [T, H + 2G, D]
         qk = qkv[:, : self.heads + self.kv_heads]
         if self.q_norm and self.k_norm:
-            qk[:, : self.heads], qk[:, self.heads :] = (
-                self.q_norm(qk[:, : self.heads]),
-                self.k_norm(qk[:, self.heads :]),
-            )
+            qk[:, : self.heads] = self.q_norm(qk[:, : self.heads])
+            qk[:, self.heads :] = self.k_norm(qk[:, self.heads :])
         if rotation is not None:
             wide = qk.float()
             wide.view(torch.complex64).mul_(rotation)
@@ -84,7 +82,8 @@ class Mixture:
             shares = shares / shares.sum(-1, keepdim=True)
         by_expert, order = chosen.flatten().sort()
         ends = torch.searchsorted(by_expert, torch.arange(scores.shape[1], device=x.device), right=True, out_int32=True)
-        outputs = self.experts(x[order // self.active], ends)[order.argsort()]
+        inputs = x[order // self.active]  # [T * active, E], grouped by expert
+        outputs = self.experts(inputs, ends)[order.argsort()]  # Back in the order of the tokens.
         y = (outputs.view(*shares.shape, -1) * shares[..., None].to(x.dtype)).sum(1)
         if self.shared and self.shared_gate:
             y += self.shared(x) * self.shared_gate(x).sigmoid()
@@ -101,14 +100,14 @@ class Layer:
     residual_scale: float
 
     def __call__(self, x: Tensor, batch: Batch, rotation: Tensor | None, cache: Tensor, tp: Group) -> Tensor:
-        def add(update: Tensor) -> Tensor:
+        def add(x: Tensor, update: Tensor) -> Tensor:
             return x.add_(tp.all_reduce(update), alpha=self.residual_scale)
 
         if self.norm_first:
-            add(self.attention(self.attention_norm(x), batch, rotation, cache))
-            return add(self.mlp(self.mlp_norm(x)))
-        x = self.attention_norm(add(self.attention(x, batch, rotation, cache)))
-        return self.mlp_norm(add(self.mlp(x)))
+            x = add(x, self.attention(self.attention_norm(x), batch, rotation, cache))
+            return add(x, self.mlp(self.mlp_norm(x)))
+        x = self.attention_norm(add(x, self.attention(x, batch, rotation, cache)))
+        return self.mlp_norm(add(x, self.mlp(x)))
 
 
 @dataclass
@@ -123,7 +122,7 @@ class Decoder:
     layers: list[Layer]
     embedding: Weight | None = None  # This rank's rows of the vocabulary, like `head`.
     project_in: Linear | None = None
-    positions: Tensor | None = None
+    position_table: Tensor | None = None
     final_norm: Norm | None = None
     project_out: Linear | None = None
     head: Linear | None = None
@@ -151,7 +150,9 @@ class Decoder:
             x = x * spec.embedding_scale
         if self.project_in:
             x = self.project_in(x)
-        return x if self.positions is None else x + self.positions[batch.positions + spec.position_offset]
+        if self.position_table is not None:
+            x = x + self.position_table[batch.positions + spec.position_offset]
+        return x
 
     def final_states(self, x: Tensor) -> Tensor:
         x = self.final_norm(x) if self.final_norm else x

@@ -20,9 +20,11 @@ def locate(model: str, weights: bool) -> Path:
         folder = _download(model, SMALL_FILES)
     if not (folder / "config.json").is_file():
         raise InvalidArgument(f"{model} has no config.json. Give a model saved by transformers.", "model")
-    if weights and from_hub and not all(file.is_file() for file in weight_files(folder)):
+    if not weights:
+        return folder
+    if from_hub and not all(file.is_file() for file in weight_files(folder)):
         folder = _download(model, SMALL_FILES + [file.name for file in weight_files(folder)])
-    for file in weight_files(folder) if weights else ():
+    for file in weight_files(folder):
         if not file.is_file():
             message = f"{model} has no {file.name}. Weights must be safetensors; load_format='dummy' needs none."
             raise InvalidArgument(message, "model")

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from minidist.model.decoder import MLP, Decoder, Layer, Mixture, SelfAttention
 from minidist.model.rope import Rope, pair_channels
 from minidist.model.sharding import Shard
-from minidist.model.spec import Experts
+from minidist.model.spec import ExpertsSpec
 from minidist.model.weights import WeightReader, map_rows
 from minidist.ops.collectives import Group
 from minidist.ops.experts import GroupedExperts, LoopedExperts, can_group
@@ -26,7 +26,7 @@ class Loader:
     def __init__(self, shard: Shard, reader: WeightReader) -> None:
         self.shard, self.spec, self.names, self.reader = shard, shard.spec, shard.spec.names, reader
         self.layer_matrix = partial(reader.matrix, transposed=self.names.transposed)
-        self.bytes = 0
+        self.weight_bytes = 0
 
     def load(self, tp: Group, pulse: Pulse, label: str | None = None) -> Decoder:
         """With a `label`, shows a progress bar."""
@@ -37,7 +37,7 @@ class Loader:
         for index in tqdm(self.shard.layers, desc=label, unit="layer", leave=False, disable=label is None):
             decoder.layers.append(self._layer(index))
             pulse.tick()
-        decoder.weight_bytes = self.bytes
+        decoder.weight_bytes = self.weight_bytes
         return decoder
 
     def _load_ends(self, decoder: Decoder) -> None:
@@ -46,21 +46,20 @@ class Loader:
         table = partial(self.reader.matrix, shape=(spec.vocab_size, width), rows=shard.share(spec.vocab_size))
         if shard.is_first:
             decoder.embedding = table(prefix + names.embedding)
-            self.bytes += decoder.embedding.nbytes
+            self.weight_bytes += decoder.embedding.nbytes
             if spec.embedding_size:
-                decoder.project_in = self._linear(
-                    self.reader.matrix(prefix + names.project_in, (spec.hidden_size, width))
-                )
+                weight = self.reader.matrix(prefix + names.project_in, (spec.hidden_size, width))
+                decoder.project_in = self._linear(weight)
             if not spec.rope:
                 shape = spec.max_positions + spec.position_offset, spec.hidden_size
-                decoder.positions = self.reader.tensor(f"{prefix}{names.positions}.weight", shape)
-                self.bytes += decoder.positions.nbytes
+                decoder.position_table = self.reader.tensor(f"{prefix}{names.positions}.weight", shape)
+                self.weight_bytes += decoder.position_table.nbytes
         if shard.is_last:
             tied = decoder.embedding if spec.tied_embeddings else None
             head = tied or table(prefix + names.embedding if spec.tied_embeddings else names.head)
             decoder.head = self._linear(head)
             if tied and not isinstance(decoder.head, PackedLinear):
-                self.bytes -= tied.nbytes  # Both use the same memory.
+                self.weight_bytes -= tied.nbytes  # Both use the same memory.
             if spec.final_norm:
                 decoder.final_norm = self._norm(prefix + names.final_norm)
             if spec.embedding_size:
@@ -82,23 +81,24 @@ class Loader:
     def _attention(self, at: str, window: int | None) -> SelfAttention:
         spec, names, dim = self.spec, self.names, self.spec.head_dim
         sizes = [spec.num_heads * dim, spec.num_kv_heads * dim, spec.num_kv_heads * dim]
-        owned = [
-            range(h.start * dim, h.stop * dim) for h in (self.shard.heads, self.shard.kv_heads, self.shard.kv_heads)
-        ]
-        parts = []
-        for i, rows in enumerate(owned):
-            name, size, skip = (
-                (names.qkv[i], sizes[i], 0) if len(names.qkv) == 3 else (names.qkv[0], sum(sizes), sum(sizes[:i]))
-            )
-            rows = range(skip + rows.start, skip + rows.stop)
-            parts.append(self.layer_matrix(at + name, (size, spec.hidden_size), rows, bias=spec.qkv_bias))
-        query, key, value = parts
+        heads, kv_heads = self.shard.heads, self.shard.kv_heads
+
+        def projection(i: int, own: range) -> Weight:
+            if len(names.qkv) == 3:
+                name, size, skip = names.qkv[i], sizes[i], 0
+            else:  # One matrix holds q, then k, then v.
+                name, size, skip = names.qkv[0], sum(sizes), sum(sizes[:i])
+            rows = range(skip + own.start * dim, skip + own.stop * dim)
+            return self.layer_matrix(at + name, (size, spec.hidden_size), rows, bias=spec.qkv_bias)
+
+        query, key, value = projection(0, heads), projection(1, kv_heads), projection(2, kv_heads)
         qkv = self.reader.stack([map_rows(query, self._paired), map_rows(key, self._paired), value])
-        out_bias = spec.out_bias and self.shard.tp_rank == 0
-        out = self.layer_matrix(at + names.attention_out, (spec.hidden_size, sizes[0]), None, owned[0], bias=out_bias)
+        columns, bias = range(heads.start * dim, heads.stop * dim), spec.out_bias and self.shard.tp_rank == 0
+        out = self.layer_matrix(at + names.attention_out, (spec.hidden_size, sizes[0]), columns=columns, bias=bias)
         q_norm, k_norm = (self._head_norm(at + name) if spec.qk_norm else None for name in (names.q_norm, names.k_norm))
-        heads = len(self.shard.heads), len(self.shard.kv_heads)
-        return SelfAttention(self._linear(qkv), self._linear(out), q_norm, k_norm, *heads, dim, window)
+        return SelfAttention(
+            self._linear(qkv), self._linear(out), q_norm, k_norm, len(heads), len(kv_heads), dim, window
+        )
 
     def _mlp_weights(self, at: str, parts: tuple[str, str, str], width: int) -> list[Weight]:
         """Up, with the gate's rows before its own if there is a gate, and down."""
@@ -108,14 +108,14 @@ class Loader:
         down_bias = spec.mlp_bias and self.shard.tp_rank == 0
         return [
             self.reader.stack(weights),
-            self.layer_matrix(at + parts[2], (spec.hidden_size, width), None, own, bias=down_bias),
+            self.layer_matrix(at + parts[2], (spec.hidden_size, width), columns=own, bias=down_bias),
         ]
 
     def _mlp(self, weights: list[Weight]) -> MLP:
         up, down = self._linear(weights[0]), self._linear(weights[1])
         return MLP(up, down, self.spec.activation, self.spec.gated_mlp)
 
-    def _mixture(self, layer: str, experts: Experts) -> Mixture:
+    def _mixture(self, layer: str, experts: ExpertsSpec) -> Mixture:
         names, hidden = self.names, self.spec.hidden_size
         places = [layer + name for name in names.mixtures]
         at = next((place for place in places if place + "gate.weight" in self.reader.checkpoint), places[0])
@@ -123,7 +123,7 @@ class Loader:
         bank: GroupedExperts | LoopedExperts
         if can_group(weights):
             bank = GroupedExperts(weights, self.spec.activation)
-            self.bytes += sum(weight.nbytes for expert in weights for weight in expert)
+            self.weight_bytes += sum(weight.nbytes for expert in weights for weight in expert)
         else:
             bank = LoopedExperts([self._mlp(expert) for expert in weights])
         # Routing is a hard choice, which a rounding error can flip, so it keeps all its bits.
@@ -134,17 +134,17 @@ class Loader:
             shared_gate = self._linear(self.reader.matrix(at + "shared_expert_gate", (1, hidden), quantized=False))
         return Mixture(router, bank, experts.active, experts.normalize, shared, shared_gate)
 
-    def _expert_weights(self, at: str, experts: Experts, index: int) -> list[Weight]:
+    def _expert_weights(self, at: str, experts: ExpertsSpec, index: int) -> list[Weight]:
         if at + "gate_up_proj" not in self.reader.checkpoint:
             return self._mlp_weights(f"{at}{index}.", self.names.expert_parts, experts.width)
         read = partial(self.reader.matrix, expert=(index, experts.count))
         width, hidden, own = experts.width, self.spec.hidden_size, self.shard.share(experts.width)
         gate = read(at + "gate_up_proj", (2 * width, hidden), own)
         up = read(at + "gate_up_proj", (2 * width, hidden), range(width + own.start, width + own.stop))
-        return [self.reader.stack([gate, up]), read(at + "down_proj", (hidden, width), None, own)]
+        return [self.reader.stack([gate, up]), read(at + "down_proj", (hidden, width), columns=own)]
 
     def _linear(self, weight: Weight) -> Linear:
-        self.bytes += weight.nbytes
+        self.weight_bytes += weight.nbytes
         return make_linear(weight, self.reader.dtype)
 
     def _norm(self, name: str) -> Norm:

@@ -32,7 +32,7 @@ class WeightNames:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Experts:
+class ExpertsSpec:
     count: int
     active: int  # For each token.
     width: int
@@ -66,7 +66,7 @@ class ModelSpec:
     windows: tuple[int | None, ...] = ()  # Each layer's sliding window. Empty means none.
     activation: str = "silu"
     gated_mlp: bool = True
-    experts: Experts | None = None
+    experts: ExpertsSpec | None = None
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False

@@ -94,9 +94,9 @@ class Server:
         return sample
 
     def _open(self, route: str, body: dict[str, Any] | None = None) -> Any:
-        headers = {"Content-Type": "application/json"} | (
-            {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
-        )
+        headers = {"Content-Type": "application/json"}
+        if self.api_key:
+            headers["Authorization"] = f"Bearer {self.api_key}"
         url = f"{self.url.rstrip('/').removesuffix('/v1')}/v1/{route}"
         request = urllib.request.Request(url, json.dumps(body).encode() if body else None, headers)
         return urllib.request.urlopen(request, timeout=self.timeout if body else 10)
@@ -110,6 +110,5 @@ def _note(chunk: dict[str, Any], sample: Sample) -> None:
             sample.token_times.append(time.monotonic())
         if choice.get("finish_reason"):
             sample.error = None
-    sample.num_tokens = (chunk.get("usage") or {}).get("completion_tokens") or max(
-        sample.num_tokens, len(sample.token_times)
-    )
+    reported = (chunk.get("usage") or {}).get("completion_tokens")
+    sample.num_tokens = reported or max(sample.num_tokens, len(sample.token_times))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple, Protocol
 
-from minidist.config import ReplicaLayout
+from minidist.config import EngineOptions, ReplicaLayout
 from minidist.messages import Chunk
 from minidist.model.sharding import Shard, split
 from minidist.model.spec import ModelSpec
@@ -49,12 +49,12 @@ class CostModel(Protocol):
 
 @dataclass(frozen=True)
 class Device:
+    """Its rates are in gigabytes a second."""
+
     tflops: float  # Dense, in 16 bits.
     memory_gbps: float
     memory_gib: float
-    link_gbps: (
-        float  # Within a host, both directions together, as makers quote it. All rates here are gigabytes a second.
-    )
+    link_gbps: float  # Within a host, both directions together, as makers quote it.
     network_gbps: float = 12.5  # Between hosts, each way: 100 Gbit/s.
 
 
@@ -66,6 +66,7 @@ DEVICES = {
 
 # The shares of the published rates that real kernels reach, and fixed costs. The same for every device and model.
 ARITHMETIC_SHARE, BANDWIDTH_SHARE, LINK_SHARE = 0.7, 0.8, 0.7
+MEMORY_SHARE = EngineOptions.gpu_memory_utilization
 LAYER_SECONDS, LINK_SECONDS, NETWORK_SECONDS = 80e-6, 15e-6, 100e-6
 STAGING_RATE = 4e9  # Bytes a second that a pair of ranks can hand over through host memory.
 
@@ -77,7 +78,6 @@ class Estimate:
     devices_per_host: int
     weight_bytes: int = 2
     kv_bytes: int = 2
-    memory_share: float = 0.9
     basis: str = "estimated"
 
     def stage_seconds(self, layout: ReplicaLayout, shape: Shape) -> list[float]:
@@ -106,9 +106,8 @@ class Estimate:
         return NETWORK_SECONDS + size / rate
 
     def kv_tokens(self, layout: ReplicaLayout) -> int:
-        return kv_tokens_in(
-            self.device.memory_gib * 2**30 * self.memory_share, self.spec, layout, self.weight_bytes, self.kv_bytes
-        )
+        memory = self.device.memory_gib * 2**30 * MEMORY_SHARE
+        return kv_tokens_in(memory, self.spec, layout, self.weight_bytes, self.kv_bytes)
 
     @cached_property
     def _layer_parameters(self) -> list[float]:

@@ -3,27 +3,46 @@
 import logging
 import random
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterable
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 
-from minidist.engine.dispatcher import RunStep, Transfer
+from minidist.config import EngineOptions
 from minidist.errors import InvalidArgument
 from minidist.llm import LLM
-from minidist.messages import StepResult
 from minidist.model.spec import ModelSpec
-from minidist.planning.cost import Shape
+from minidist.planning.cost import MEMORY_SHARE, Shape
 from minidist.planning.profile import KNEES, NUM_TERMS, Profile, terms
 from minidist.sampling_params import SamplingParams
 
 log = logging.getLogger(__name__)
 
 
+class Batch(NamedTuple):
+    requests: int
+    prompt: int  # Tokens, on average.
+    stride: int  # Steps from the end of one output to the end of the next.
+
+
+WARM_UP = Batch(32, 8, 1)  # Each new shape is slow once.
+BATCHES = [
+    Batch(1, 40, 24),
+    Batch(32, 48, 1),
+    Batch(2, 500, 8),
+    Batch(8, 160, 4),
+    Batch(1, 120, 24),
+    Batch(24, 24, 2),
+    Batch(1, 1200, 8),
+]
+
+
 def fit(model: str, spec: ModelSpec, options: dict[str, Any], devices: int | None) -> Profile:
     """Runs the engine at each TP size, with every device at work, as in service. On a CPU a device is a core."""
     import torch
+
+    from minidist.ops.hardware import host_memory
 
     on_gpu = options.get("device") != "cpu" and torch.cuda.is_available()
     options = options | ({} if on_gpu else {"threads_per_rank": 1})
@@ -38,60 +57,36 @@ def fit(model: str, spec: ModelSpec, options: dict[str, Any], devices: int | Non
         }
         try:
             with LLM(model, **layout, **options) as llm:
-                weights[str(tp)] = _solve(spec, _time_steps(llm))
+                time_steps(llm, [WARM_UP])
+                weights[str(tp)] = solve(spec, time_steps(llm, BATCHES))
                 ready = llm.engine.workers.members()[0].ready
         except InvalidArgument as error:  # It may fit once it is split further.
             if weights or 2 * tp > min(devices, spec.num_heads):
                 raise
             log.warning("%s", error)
-    width = 4 if "float32" in ready.kind else 2
-    weight_bytes, kv_bytes = (
-        1 if options.get("quantization") else width,
-        1 if options.get("kv_cache_dtype") == "fp8" else width,
-    )
+    weight_bytes, kv_bytes = EngineOptions(**options).widths(4 if "float32" in ready.kind else 2)
     memory = (
-        torch.cuda.get_device_properties(0).total_memory * 0.9
-        if on_gpu
-        else psutil.virtual_memory().total / 2 / devices
+        torch.cuda.get_device_properties(0).total_memory * MEMORY_SHARE if on_gpu else host_memory()[1] / 2 / devices
     )
     return Profile(spec, options, devices, weights, _copy_rate(), memory, weight_bytes, kv_bytes)
 
 
-def _time_steps(llm: LLM) -> list[tuple[Shape, float]]:
-    """Batches of several sizes and lengths, whose outputs end one by one so that every smaller batch is seen too."""
-    engine, rng, copies = llm.engine, random.Random(0), len(llm.engine.dispatcher.layouts)
-    run: Callable[[RunStep | Transfer], None] = engine.workers.run
-    step_done: Callable[[int, StepResult], None] = engine.dispatcher.step_done
-    began: dict[int, tuple[Shape, float]] = {}
+def time_steps(llm: LLM, batches: Iterable[Batch]) -> list[tuple[Shape, float]]:
+    """Every replica runs each batch. Its outputs end one by one, so that every smaller batch is seen too."""
+    dispatcher, admission, rng = llm.engine.dispatcher, llm.admission, random.Random()
     steps: list[tuple[Shape, float]] = []
-
-    def timed_run(work: RunStep | Transfer) -> None:
-        if isinstance(work, RunStep) and work.plan.chunks:
-            began[work.replica] = Shape.of(work.plan.chunks), time.monotonic()
-        run(work)
-
-    def timed_step_done(replica: int, result: StepResult) -> None:
-        step_done(replica, result)
-        steps.append((began[replica][0], time.monotonic() - began[replica][1]))
-
-    engine.workers.run, engine.dispatcher.step_done = timed_run, timed_step_done  # type: ignore[method-assign]
-    rounds = [(32, 8, 1), (1, 40, 24), (32, 48, 1), (2, 500, 8), (8, 160, 4), (1, 120, 24), (24, 24, 2), (1, 1200, 8)]
-    for number, (count, length, stride) in enumerate(rounds):
-        lengths = [
-            min(rng.randint(length // 2, length * 3 // 2), llm.admission.context // 2) for _ in range(count * copies)
-        ]
-        prompts = [[rng.randrange(llm.admission.vocab_size) for _ in range(length)] for length in lengths]
-        params = [
-            SamplingParams(max_tokens=(i // copies + 1) * stride, temperature=0, ignore_eos=True)
-            for i in range(len(prompts))
-        ]
+    dispatcher.on_step = lambda step: steps.append((Shape.of(step.chunks), step.ended - step.began))
+    for batch in batches:
+        prompts, params = [], []
+        for i, _ in product(range(batch.requests), dispatcher.layouts):
+            length = min(rng.randint(batch.prompt // 2, batch.prompt * 3 // 2), admission.context // 2)
+            prompts.append([rng.randrange(admission.vocab_size) for _ in range(length)])
+            params.append(SamplingParams(max_tokens=(i + 1) * batch.stride, temperature=0, ignore_eos=True))
         llm.generate(prompts, params, use_tqdm=False)
-        if number == 0:  # Each new shape is slow once.
-            steps.clear()
-    return steps
+    return steps[:]
 
 
-def _solve(spec: ModelSpec, steps: list[tuple[Shape, float]]) -> list[float]:
+def solve(spec: ModelSpec, steps: list[tuple[Shape, float]]) -> list[float]:
     """Least squares on relative error. No term but a knee's may be negative, or the model would extrapolate wildly."""
     seconds = np.array([seconds for _, seconds in steps])
     rows = np.array([terms(spec, shape, 1, True) for shape, _ in steps])

@@ -91,6 +91,9 @@ def highest_rate(
         low, high = (rate, high) if passes(rate) else (low, rate)
         if high <= low * (1 + tolerance) or high <= lowest or low >= highest:
             return low
-        rate = (
-            min(2 * low, highest) if high == math.inf else max(high / 2, lowest) if low == 0 else math.sqrt(low * high)
-        )
+        if high == math.inf:  # Nothing has failed yet.
+            rate = min(2 * low, highest)
+        elif low == 0:  # Nothing has passed yet.
+            rate = max(high / 2, lowest)
+        else:
+            rate = math.sqrt(low * high)

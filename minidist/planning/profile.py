@@ -79,9 +79,7 @@ class Profile:
         except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:
             raise InvalidArgument(f"The profile {path} is missing or damaged ({error}). {again}") from None
         if profile is None:
-            raise InvalidArgument(
-                f"{path} has format {version!r}, but this minidist reads {FORMAT}. Upgrade, or: {again}"
-            )
+            raise InvalidArgument(f"{path} has format {version!r}, but we read {FORMAT}. Upgrade minidist, or: {again}")
         if fields["spec"] != identity(spec):
             raise InvalidArgument(f"{path} was fitted to another model. Name that one with --model, or: {again}")
         return dataclasses.replace(profile, spec=spec)

@@ -5,30 +5,23 @@ from typing import Any
 from minidist.planning.goodput import Targets
 from minidist.tables import format_table
 
+TIMES = {
+    "ttft": "TTFT",
+    "tpot": "TPOT",
+    "inter_token": "inter-token",
+    "mean_seconds_in": "queue/prefill/migration/decode",
+}
+
 
 def runs_table(runs: list[dict[str, Any]]) -> str:
     def milliseconds(seconds: dict[str, float] | None) -> str:
         return "/".join(f"{value * 1e3:.0f}" for value in seconds.values()) if seconds else "-"
 
-    rows = [
-        [
-            "rate",
-            "attained",
-            "failed",
-            "requests/s",
-            "tokens/s",
-            "TTFT",
-            "TPOT",
-            "inter-token",
-            "queue/prefill/migration/decode",
-        ]
-    ]
+    rows = [["rate", "attained", "failed", "requests/s", "tokens/s", *TIMES.values()]]
     for run in runs:
         counts = [f"{run['rate']:.3g}", f"{run['attainment']:.0%}", str(run["failed"])]
         rates = [f"{run['requests_per_second']:.3g}", f"{run['output_tokens_per_second']:.0f}"]
-        rows.append(
-            counts + rates + [milliseconds(run[name]) for name in ("ttft", "tpot", "inter_token", "mean_seconds_in")]
-        )
+        rows.append(counts + rates + [milliseconds(run[name]) for name in TIMES])
     return format_table(rows) + "\nTimes are in ms: latencies as p50/p90/p99, and phases as means."
 
 

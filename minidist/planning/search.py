@@ -51,17 +51,17 @@ class Candidate(NamedTuple):
         if len(self.sides) == 2:
             layout: dict[str, Any] = {"prefill": str(self.sides[0]), "decode": str(self.sides[1])}
         else:
-            layout = dict(
-                zip(
-                    ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"), self.sides[0], strict=True
-                )
-            )
+            tp, pp, dp = self.sides[0]
+            layout = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp, "data_parallel_size": dp}
         return layout | {"max_num_batched_tokens": self.budget}
 
     def filling(self, devices: int) -> "Candidate":
         """As many copies as these devices hold, and at least one."""
         copies = max(1, devices // self.devices)
         return self._replace(sides=tuple(side._replace(dp=side.dp * copies) for side in self.sides))
+
+
+PrefillRates = dict[tuple[Side, int], float]  # The goodput of a replica at a token budget, if it only had prompts.
 
 
 class Ranked(NamedTuple):
@@ -81,14 +81,12 @@ class Search:
 
     def units(self) -> list[Side]:
         """The replicas that hold the weights and the longest request: for each TP size, the few shortest pipelines."""
-        longest, found = max(map(sum, self.load.lengths)) + BLOCK_SIZE, []
+        longest, layers, found = max(map(sum, self.load.lengths)) + BLOCK_SIZE, self.spec.num_layers, []
         for tp in self.tp_sizes:
-            fitting = (
-                pp for pp in range(1, self.spec.num_layers + 1) if self.cost.kv_tokens(Side(tp, pp).layout) >= longest
-            )
+            fitting = (pp for pp in range(1, layers + 1) if self.cost.kv_tokens(Side(tp, pp).layout) >= longest)
             if least := next(fitting, None):
                 depths = sorted({least, least + 1, math.ceil(least * 1.25), math.ceil(least * 1.5), least * 2})
-                found += [Side(tp, pp) for pp in depths if pp <= self.spec.num_layers]
+                found += [Side(tp, pp) for pp in depths if pp <= layers]
         return found
 
     def usable_units(self) -> list[Side]:
@@ -96,24 +94,9 @@ class Search:
 
     def rank(self) -> list[Ranked]:
         """The finalists, best first, each grown to fill the devices."""
-        units = self.usable_units()
-        prompts_only = replace(self, load=replace(self.load, lengths=[(tokens, 1) for tokens, _ in self.load.lengths]))
-        prefill = {
-            (unit, budget): prompts_only.goodput(Candidate((unit,), budget), self._prefill_ceiling(unit, budget), 0.1)
-            for unit, budget in product(units, BUDGETS)
-        }
-        colocated = {
-            Candidate((u,), b): min(rate, self._decode_ceiling(u, b, True)) for (u, b), rate in prefill.items()
-        }
-        decode = {unit: self._decode_ceiling(unit, BUDGETS[-1], False) for unit in units}
-        split, tokens_in = {}, self.load.mean_lengths[0]
-        for first, second, m, n in product(units, units, (1, 2, 3), (1, 2, 3)):
-            budget = max(BUDGETS, key=lambda budget: prefill[first, budget])
-            candidate = Candidate((first._replace(dp=m), second._replace(dp=n)), budget)
-            if math.gcd(m, n) == 1 and candidate.devices <= (self.devices or math.inf):
-                link = 1 / self.cost.transfer_seconds(tokens_in, first.layout, second.layout)
-                split[candidate] = min(m * prefill[first, budget], n * decode[second], m * n * link)
-        return sorted(self._finals(colocated) + self._finals(split), key=lambda ranked: -ranked.per_device)
+        prefill = self._prefill_rates()
+        finalists = self._finals(self._colocated_ceilings(prefill)) + self._finals(self._split_ceilings(prefill))
+        return sorted(finalists, key=lambda ranked: -ranked.per_device)
 
     def goodput(self, candidate: Candidate, ceiling: float, tolerance: float = 0.05) -> float:
         def passes(rate: float) -> bool:
@@ -139,11 +122,35 @@ class Search:
             results.append((candidate, ttft["p90"], tpot["p90"]))
         return min(results, key=lambda result: max(result[1] / self.targets.ttft, result[2] / self.targets.tpot))
 
+    def _prefill_rates(self) -> PrefillRates:
+        prompts_only = replace(self, load=replace(self.load, lengths=[(tokens, 1) for tokens, _ in self.load.lengths]))
+        return {
+            (unit, budget): prompts_only.goodput(Candidate((unit,), budget), self._prefill_ceiling(unit, budget), 0.1)
+            for unit, budget in product(self.usable_units(), BUDGETS)
+        }
+
+    def _colocated_ceilings(self, prefill: PrefillRates) -> dict[Candidate, float]:
+        return {
+            Candidate((unit,), budget): min(rate, self._decode_ceiling(unit, budget, with_prompts=True))
+            for (unit, budget), rate in prefill.items()
+        }
+
+    def _split_ceilings(self, prefill: PrefillRates) -> dict[Candidate, float]:
+        """With m prefill and n decode replicas, the slowest of prefill, decode and the links sets the ceiling."""
+        units, ceilings = self.usable_units(), {}
+        decode = {unit: self._decode_ceiling(unit, BUDGETS[-1], with_prompts=False) for unit in units}
+        for first, second, m, n in product(units, units, (1, 2, 3), (1, 2, 3)):
+            budget = max(BUDGETS, key=lambda budget: prefill[first, budget])
+            candidate = Candidate((first._replace(dp=m), second._replace(dp=n)), budget)
+            if math.gcd(m, n) == 1 and candidate.devices <= (self.devices or math.inf):
+                link = 1 / self.cost.transfer_seconds(self.load.mean_lengths[0], first.layout, second.layout)
+                ceilings[candidate] = min(m * prefill[first, budget], n * decode[second], m * n * link)
+        return ceilings
+
     def _finals(self, ceilings: dict[Candidate, float]) -> list[Ranked]:
+        """Simulate the most promising few, and a few more while a ceiling is still above the best."""
         ranked: list[Ranked] = []
-        for candidate in sorted(
-            ceilings, key=lambda candidate: (-ceilings[candidate] / candidate.devices, candidate.devices)
-        ):
+        for candidate in sorted(ceilings, key=lambda c: (-ceilings[c] / c.devices, c.devices)):
             ceiling = ceilings[candidate] / candidate.devices
             beaten = len(ranked) >= FINALISTS and ceiling <= max(ranked).per_device
             if not ceiling or beaten or len(ranked) >= FINALISTS + 2:
@@ -163,9 +170,8 @@ class Search:
         """Requests a second at the largest steady batch that fits the pool and the budget, and meets the TPOT."""
         tokens_in, tokens_out = self.load.mean_lengths
         context, best = tokens_in + tokens_out / 2, 0.0
-        most = (
-            min(self.cost.kv_tokens(unit.layout) / context, EngineOptions(**self.base_options).max_num_seqs) / unit.pp
-        )
+        seats = min(self.cost.kv_tokens(unit.layout) / context, EngineOptions(**self.base_options).max_num_seqs)
+        most = seats / unit.pp
         for batch in (most * share / 100 for share in range(1, 101)):
             batch = batch if batch > 1 else min(1, most)
             prompts = batch / tokens_out * with_prompts

@@ -28,7 +28,7 @@ class Simulator:
         self._cost = cost
         self._dispatcher = Dispatcher(options, lambda: self.now)
         for replica, layout in enumerate(self._dispatcher.layouts):
-            self._dispatcher.replica_up(replica, BLOCK_SIZE, cost.kv_tokens(layout) // BLOCK_SIZE, cpu_blocks=0)
+            self._dispatcher.replica_up(replica, BLOCK_SIZE, cost.kv_tokens(layout) // BLOCK_SIZE, host_blocks=0)
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
         self._free_at: dict[object, float] = defaultdict(float)  # Of each pipeline stage, and each link.
@@ -54,10 +54,8 @@ class Simulator:
             end = self._occupy(("link", work.source, work.target), self.now, seconds)
             self._at(end, partial(self._dispatcher.transfer_done, work.id, succeeded=True))
         elif chunks := work.plan.chunks:
-            end = self.now
-            for stage, seconds in enumerate(
-                self._cost.stage_seconds(self._dispatcher.layouts[work.replica], Shape.of(chunks))
-            ):
+            end, layout = self.now, self._dispatcher.layouts[work.replica]
+            for stage, seconds in enumerate(self._cost.stage_seconds(layout, Shape.of(chunks))):
                 end = self._occupy((work.replica, stage), end, seconds)
             result = StepResult([A_TOKEN if chunk.draw else NO_TOKEN for chunk in chunks])
             self._at(end, partial(self._dispatcher.step_done, work.replica, result))

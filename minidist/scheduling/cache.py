@@ -4,6 +4,7 @@ Swap and prefix caching are one mechanism. Blocks move down to the host under th
 each key in both pools. A swapped sequence merely holds its host blocks, so it is sure to find them.
 """
 
+import math
 from itertools import takewhile
 
 from minidist.messages import Copy
@@ -12,10 +13,10 @@ from minidist.scheduling.sequence import Sequence
 
 
 class KVCache:
-    def __init__(self, block_size: int, device_blocks: int, cpu_blocks: int, keep_freed: bool = True) -> None:
+    def __init__(self, block_size: int, device_blocks: int, host_blocks: int, keep_freed: bool = True) -> None:
         self.block_size = block_size
         self.device = BlockPool(device_blocks)
-        self.host = BlockPool(cpu_blocks)
+        self.host = BlockPool(host_blocks)
         self._keep_freed = keep_freed
         self._copies: list[Copy] = []
 
@@ -25,16 +26,14 @@ class KVCache:
         return copies
 
     def blocks_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.block_size)
-
-    def reusable_keys(self, seq: Sequence) -> list[bytes]:
-        """The keys worth looking for. Only a swapped sequence has a partly filled block to come back to."""
-        whole_blocks = seq.num_reusable - seq.num_reusable % self.block_size
-        return seq.block_keys(seq.num_computed if seq.host_blocks else whole_blocks, self.block_size)
+        return math.ceil(num_tokens / self.block_size)
 
     def match(self, seq: Sequence) -> list[bytes]:
         """The keys of the longest prefix that lies in either pool."""
-        return list(takewhile(self._has, self.reusable_keys(seq)))
+        whole_blocks = seq.num_reusable - seq.num_reusable % self.block_size
+        # Only a swapped sequence has a partly filled block to come back to.
+        keys = seq.block_keys(seq.num_computed if seq.host_blocks else whole_blocks, self.block_size)
+        return list(takewhile(self._has, keys))
 
     def admit(self, seq: Sequence, keys: list[bytes]) -> int | None:
         """Give `seq` a block for every known token, reusing the matched `keys`.

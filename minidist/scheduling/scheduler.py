@@ -4,6 +4,7 @@ Each step spends a budget of tokens on the oldest sequences first. When blocks r
 returns before anything newer starts. The oldest always fits by itself, so there is always progress.
 """
 
+import math
 from bisect import insort
 from collections import deque
 from collections.abc import Callable
@@ -27,6 +28,8 @@ class Step:
     copies: list[Copy] = field(default_factory=list)
     pulls: list[Sequence] = field(default_factory=list)  # Admitted, and waiting for KV from a prefill replica.
     short_of_blocks: bool = False
+    began: float = 0.0  # The dispatcher notes both times.
+    ended: float = 0.0
 
     @property
     def full(self) -> bool:
@@ -76,8 +79,8 @@ class Scheduler:
         """Spend one step's token budget, oldest sequence first."""
         budget = self.max_num_batched_tokens if len(self.in_flight) < self.depth else 0
         # A pipeline is full only if the sequences are spread over as many steps as it has stages.
-        seats = -(-min(len(self.running) + len(self.waiting), self.max_num_seqs) // self.depth)
-        step = Step(budget, seats)
+        num_sequences = min(len(self.running) + len(self.waiting), self.max_num_seqs)
+        step = Step(budget, seats=math.ceil(num_sequences / self.depth))
         # A sequence that was running when a worker died runs alone, so that a second death can be blamed on it.
         suspects = [seq for seq in self.running if seq.strikes]
         self._continue(suspects[:1] or self.running[:], step)
@@ -126,7 +129,7 @@ class Scheduler:
     def _admit(self, step: Step) -> None:
         while self.waiting and len(self.running) < self.max_num_seqs:
             seq = self.waiting[0]
-            if step.full and not seq.remote:  # A pull costs no tokens, and goes on beside running steps.
+            if step.full and not seq.parked:  # A pull costs no tokens, and goes on beside running steps.
                 return
             keys, swapped = self.cache.match(seq), bool(seq.host_blocks)
             if self._next_block_is_coming(seq, len(keys)):
@@ -136,10 +139,10 @@ class Scheduler:
                 return
             insort(self.running, self.waiting.pop(0), key=BY_PRIORITY)
             self._note_admission(seq, swapped, blocks_from_host)
-            if seq.remote:
+            if seq.parked:
                 seq.busy = True
                 step.pulls.append(seq)
-            elif seq.strikes:
+            elif seq.strikes:  # A suspect runs alone: now if the step is empty, or else in a later one.
                 if not step.chunks:
                     step.add(seq)
                 return
@@ -154,19 +157,21 @@ class Scheduler:
         """
         size = self.cache.block_size
         end = (num_matched + 1) * size
-        return end <= seq.num_reusable and any(
-            other.num_computed < end <= len(other.token_ids)
-            and other.block_keys(end, size)[-1] == seq.block_keys(end, size)[-1]
-            for other in self.running
-        )
+        if end > seq.num_reusable:
+            return False
+        wanted = seq.block_keys(end, size)[-1]
+        about_to_pass = (other for other in self.running if other.num_computed < end <= len(other.token_ids))
+        return any(other.block_keys(end, size)[-1] == wanted for other in about_to_pass)
 
     def _note_admission(self, seq: Sequence, swapped: bool, blocks_from_host: int) -> None:
-        if seq.num_cached_tokens is not None:
-            self.record(seq, "migration_begin" if seq.remote else "swap_in" if swapped else "recompute")
-            return
-        self.record(seq, "prefill_begin")
-        seq.num_cached_tokens = seq.num_computed
-        if seq.index == 0:
-            self.counters.prefix_query_tokens += seq.num_prompt_tokens
-            self.counters.prefix_hit_tokens += seq.num_computed
-            self.counters.cpu_hit_tokens += blocks_from_host * self.cache.block_size
+        if seq.parked:
+            self.record(seq, "migration_begin")
+        elif seq.num_cached_tokens is not None:  # It has run before.
+            self.record(seq, "swap_in" if swapped else "recompute")
+        else:
+            self.record(seq, "prefill_begin")
+            seq.num_cached_tokens = seq.num_computed
+            if seq.index == 0:
+                self.counters.prefix_query_tokens += seq.num_prompt_tokens
+                self.counters.prefix_hit_tokens += seq.num_computed
+                self.counters.cpu_hit_tokens += blocks_from_host * self.cache.block_size

@@ -6,10 +6,18 @@ There are no phases. A prompt, a chunk of one, a decode step and a recompute all
 import hashlib
 from array import array
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from minidist.messages import Chunk, Draw
 from minidist.outputs import FinishReason, Logprobs
 from minidist.sampling_params import SamplingParams
+
+
+class Parked(NamedTuple):
+    """In a split, where a prompt's KV waits until the decode replica has pulled it."""
+
+    replica: int
+    blocks: list[int]
 
 
 @dataclass(eq=False, slots=True)
@@ -40,7 +48,7 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     host_blocks: list[int] = field(default_factory=list)  # Held while it is swapped out.
     busy: bool = False  # A step or a transfer is writing its blocks, so they can be neither freed nor moved.
-    remote: bool = False  # Its prompt's KV is parked on a prefill replica.
+    parked: Parked | None = None
     _keys: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:

@@ -15,7 +15,7 @@ from werkzeug.exceptions import HTTPException
 from minidist.bounded_json import MAX_BYTES, TOO_LARGE, parse_json
 from minidist.errors import InvalidArgument
 from minidist.llm import LLM
-from minidist.serving.calls import CALLS, Call, Json, check_model
+from minidist.serving.calls import CALLS, Call, Json, TextCall, check_model
 from minidist.serving.errors import ApiError
 from minidist.serving.metrics import Metrics
 from minidist.serving.openapi import Route, describe_api
@@ -28,6 +28,7 @@ MAX_TOKENIZE_CHARACTERS = 2**21
 PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
 )
+STATUS_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 B = TypeVar("B", bound=Body)
 
 
@@ -52,11 +53,13 @@ class Service:
             Route("/", "The live view.", partial(_page, "live.html"), is_open=True),
         ]
         self.app = app = Flask(__name__, static_folder=None)
-        app.config["MAX_CONTENT_LENGTH"], app.extensions["minidist"] = MAX_BYTES, self.traffic
+        app.config["MAX_CONTENT_LENGTH"] = MAX_BYTES
+        app.extensions["minidist"] = self.traffic
         app.json.sort_keys = False  # type: ignore[attr-defined]
         for route in self.routes:
             app.add_url_rule(route.path, route.path, route.view, methods=[route.method])
         app.add_url_rule("/v1/models/<path:name>", "model", self.card)
+        app.before_request(self.note_arrival)
         app.before_request(self.check_key)
         app.after_request(self.when_sent)
         app.register_error_handler(Exception, self.on_error)
@@ -68,7 +71,7 @@ class Service:
         g.call = call = kind(self.llm, self.model, self.read(kind.schema))
         self.traffic.submit(g.seat, call)
         client_left: Callable[[], bool] = request.environ.get("waitress.client_disconnected", lambda: False)
-        if not call.stream:
+        if not (isinstance(call, TextCall) and call.stream):
             return jsonify(whole(call, client_left))
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return Response(events(call, client_left), mimetype="text/event-stream", headers=headers)
@@ -87,9 +90,8 @@ class Service:
             text = self.tokenizer.render_chat(conversation(body.messages), body.add_generation_prompt)
         if len(text) > MAX_TOKENIZE_CHARACTERS:
             raise InvalidArgument(f"The text has more than {MAX_TOKENIZE_CHARACTERS:,} characters. Split it.", "prompt")
-        tokens = self.tokenizer.encode(
-            text, not body.messages if body.add_special_tokens is None else body.add_special_tokens
-        )
+        special = not body.messages if body.add_special_tokens is None else body.add_special_tokens
+        tokens = self.tokenizer.encode(text, special)
         return {"count": len(tokens), "max_model_len": self.llm.admission.context, "tokens": tokens}
 
     def detokenize(self) -> Json:
@@ -120,8 +122,10 @@ class Service:
         check_model(body, self.model)
         return body
 
-    def check_key(self) -> None:
+    def note_arrival(self) -> None:
         g.began = time.monotonic()
+
+    def check_key(self) -> None:
         if self.api_key and not any(route.is_open and route.path == request.endpoint for route in self.routes):
             scheme, _, shown = request.headers.get("Authorization", "").partition(" ")
             if not hmac.compare_digest(shown.encode("latin-1"), self.api_key.encode()) or scheme.lower() != "bearer":
@@ -133,16 +137,13 @@ class Service:
         line = f"{request.remote_addr} {request.method[:16]} {request.path[:100]!a} {response.status_code}"
 
         def closed() -> None:
-            detail = ""
-            if call:
-                self.metrics.observe(call.generations)
-                ending = "" if all(generation.done for generation in call.generations) else " abandoned"
-                detail = (
-                    " {prompt_tokens} in {completion_tokens} out".format(**call.usage) + f" {call.head['id']}{ending}"
-                )
-            if seat:
-                self.traffic.leave(seat)
-            log.info("%s %.0f ms%s", line, (time.monotonic() - began) * 1e3, detail)
+            try:
+                detail = _outcome(call) if call else ""
+                self.metrics.observe(call.generations if call else ())
+                log.info("%s %.0f ms%s", line, (time.monotonic() - began) * 1e3, detail)
+            finally:
+                if seat:
+                    self.traffic.leave(seat)
 
         response.call_on_close(closed)
         return response
@@ -158,10 +159,13 @@ class Service:
             log.error("A request failed.", exc_info=error)
         response = jsonify(answer.body)
         response.status_code = answer.status
-        response.headers.update(
-            headers | {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(answer.status, {})
-        )
+        response.headers.update(headers | STATUS_HEADERS.get(answer.status, {}))
         return response
+
+
+def _outcome(call: Call) -> str:
+    usage, ending = call.usage, "" if all(generation.done for generation in call.generations) else " abandoned"
+    return f" {usage['prompt_tokens']} in {usage['completion_tokens']} out {call.head['id']}{ending}"
 
 
 def _page(name: str) -> Response:

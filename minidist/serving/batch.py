@@ -6,7 +6,7 @@ from minidist.declarations import check_names
 from minidist.errors import InvalidArgument
 from minidist.generation import Generation
 from minidist.llm import LLM
-from minidist.serving.calls import CALLS, Call, Json, check_model
+from minidist.serving.calls import CALLS, Call, ChatCall, Json, check_model
 from minidist.serving.errors import ApiError
 
 
@@ -41,6 +41,8 @@ def _call(llm: LLM, row: Json, defaults: Json) -> Call:
     check_names([str(row.get("url"))], CALLS, "url")
     kind, fields = CALLS[row["url"]], row.get("body")
     if isinstance(fields, dict):
+        if kind is ChatCall and defaults.get("logprobs") is not None and "logprobs" not in fields:
+            defaults = defaults | {"logprobs": True, "top_logprobs": defaults["logprobs"]}  # Chat's names for it.
         fields = {name: value for name, value in defaults.items() if name in kind.schema.model_fields} | fields
     body = kind.schema.parse(fields)
     check_model(body, llm.model)

@@ -24,28 +24,49 @@ class Call:
     schema: ClassVar[type[Body]]
     id_prefix: ClassVar[str]
     kind: ClassVar[str]  # The response's "object".
-    chunk_kind: ClassVar[str]
 
     def __init__(self, llm: LLM, model: str, body: Any) -> None:
         self.admission, self.tokenizer, self.body = llm.admission, llm.admission.tokenizer, body
         self.head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-        self.stream: bool = getattr(body, "stream", False)
         self.generations = self._admit()
-        self._begun: set[int] = set()  # Choices of which something has been said.
-        self._offsets: dict[int, int] = {}
         self._tokens_told = 0
+
+    def response(self) -> Json:
+        """The whole answer, once every generation has ended."""
+        raise NotImplementedError
+
+    @property
+    def usage(self) -> Json:
+        prompt = sum(len(generation.output.prompt_token_ids) for generation in self.generations)
+        cached = sum(generation.output.num_cached_tokens for generation in self.generations)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": self._tokens_told,
+            "total_tokens": prompt + self._tokens_told,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+    def _admit(self) -> list[Generation]:
+        raise NotImplementedError
+
+
+class TextCall(Call):
+    """What completions and chat have in common: choices, which can be streamed."""
+
+    chunk_kind: ClassVar[str]
+
+    def __init__(self, llm: LLM, model: str, body: Any) -> None:
+        super().__init__(llm, model, body)
+        self.stream: bool = body.stream
+        self._begun: set[int] = set()  # Choices of which something has been said.
+        self._offsets: dict[int, int] = {}  # The characters of each choice that log-probabilities have covered.
         if sum(map(_logprob_entries, self.generations)) > MAX_LOGPROB_ENTRIES:
             limit = f"{MAX_LOGPROB_ENTRIES:,} log-probabilities"
             raise InvalidArgument(f"The answer could hold more than {limit}. Lower max_tokens or logprobs.", "logprobs")
 
     def response(self) -> Json:
-        """The whole answer, once every generation has ended."""
-        outputs = [(number, choice) for number, g in enumerate(self.generations) for choice in g.result().outputs]
-        return self.head | {
-            "object": self.kind,
-            "choices": [self._tell(*pair) for pair in outputs],
-            "usage": self.usage,
-        }
+        choices = [self._tell(i, choice) for i, g in enumerate(self.generations) for choice in g.result().outputs]
+        return self.head | {"object": self.kind, "choices": choices, "usage": self.usage}
 
     def new_chunks(self) -> list[Json]:
         """The stream's events for all that has happened since the last call."""
@@ -60,20 +81,6 @@ class Call:
     def last_chunks(self) -> list[Json]:
         wanted = self.body.stream_options and self.body.stream_options.include_usage
         return [self.head | {"object": self.chunk_kind, "choices": [], "usage": self.usage}] if wanted else []
-
-    @property
-    def usage(self) -> Json:
-        prompt = sum(len(generation.output.prompt_token_ids) for generation in self.generations)
-        cached = sum(generation.output.num_cached_tokens for generation in self.generations)
-        counts = {
-            "prompt_tokens": prompt,
-            "completion_tokens": self._tokens_told,
-            "total_tokens": prompt + self._tokens_told,
-        }
-        return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
-
-    def _admit(self) -> list[Generation]:
-        raise NotImplementedError
 
     def _content(self, generation: Generation, choice: CompletionOutput, index: int, first: bool) -> Json:
         raise NotImplementedError
@@ -95,21 +102,21 @@ class Call:
             told["prompt_logprobs"] = [p and self._by_id(p) for p in generation.output.prompt_logprobs or ()]
         return told
 
-    def _params(self, **own: Any) -> SamplingParams:
+    def _params(self, **defaults: Any) -> SamplingParams:
         body = self.body
         if body.stream_options and not body.stream:
             raise InvalidArgument("stream_options needs stream: true.", "stream_options")
-        given = {name: getattr(body, name) for name in SAMPLING_FIELDS} | {"logprobs": own.pop("logprobs")}
+        given = {name: getattr(body, name) for name in SAMPLING_FIELDS if getattr(body, name) is not None}
         if body.max_completion_tokens is not None:
             given["max_tokens"] = body.max_completion_tokens
-        return SamplingParams(**own | {name: value for name, value in given.items() if value is not None})
+        return SamplingParams(**defaults | given)
 
     def _by_id(self, position: Logprobs) -> Json:
         piece = self.tokenizer.piece
         return {str(i): {"logprob": e.logprob, "rank": e.rank, "decoded_token": piece(i)} for i, e in position.items()}
 
 
-class CompletionCall(Call):
+class CompletionCall(TextCall):
     """Continue one prompt or several."""
 
     schema, id_prefix, kind, chunk_kind = CompletionBody, "cmpl", "text_completion", "text_completion"
@@ -149,7 +156,7 @@ class CompletionCall(Call):
         return dict(reversed({self.tokenizer.piece(token): entry.logprob for token, entry in ranked}.items()))
 
 
-class ChatCall(Call):
+class ChatCall(TextCall):
     """Answer a conversation."""
 
     schema, id_prefix, kind, chunk_kind = ChatBody, "chatcmpl", "chat.completion", "chat.completion.chunk"
@@ -213,9 +220,8 @@ CALLS: dict[str, type[Call]] = {
 
 def check_model(body: Body, served: str) -> None:
     if body.model not in (None, served):
-        raise ApiError(
-            404, f"The model {str(body.model)[:200]!r} is not served here. Use {served!r}.", "model", "model_not_found"
-        )
+        message = f"The model {str(body.model)[:200]!r} is not served here. Use {served!r}."
+        raise ApiError(404, message, "model", "model_not_found")
 
 
 def _prompts(given: Any) -> list[Prompt]:

@@ -38,7 +38,7 @@ class Metrics(Collector):
         return Response(generate_latest(self._registry), content_type=CONTENT_TYPE_LATEST)
 
     def observe(self, generations: Iterable[Generation]) -> None:
-        """Call it once for each generation, when its response ends."""
+        """Call it once for each generation, when its response ends. An abandoned one may still be running."""
         for generation in generations:
             when, times = dict(generation.output.events[:]), generation.token_times[:]
             if "prefill_begin" in when:
@@ -47,7 +47,7 @@ class Metrics(Collector):
                 self._first_token.observe(times[0] - when["queued"])
             for earlier, later in pairwise(times):
                 self._between_tokens.observe(later - earlier)
-            if generation.output.outputs[0].finish_reason in ("stop", "length"):
+            if "finished" in when and generation.output.outputs[0].finish_reason in ("stop", "length"):
                 self._whole.observe(when["finished"] - when["queued"])
             for choice in generation.output.outputs:
                 if choice.finish_reason in ("stop", "length"):
@@ -55,23 +55,15 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         stats = self._llm.stats()
+        device_share = stats.device_blocks_used / (stats.device_blocks_total or 1)
+        host_share = stats.cpu_blocks_used / (stats.cpu_blocks_total or 1)
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         for kind, name, text, value in (
             (gauge, "num_requests_running", "Sequences that hold device blocks.", stats.running),
             (gauge, "num_requests_waiting", "Sequences in a queue.", stats.waiting),
             (gauge, "num_requests_swapped", "Sequences swapped to the host.", stats.swapped),
-            (
-                gauge,
-                "kv_cache_usage_perc",
-                "Device blocks held, 0 to 1.",
-                stats.device_blocks_used / (stats.device_blocks_total or 1),
-            ),
-            (
-                gauge,
-                "cpu_cache_usage_perc",
-                "Host blocks held, 0 to 1.",
-                stats.cpu_blocks_used / (stats.cpu_blocks_total or 1),
-            ),
+            (gauge, "kv_cache_usage_perc", "Device blocks held, 0 to 1.", device_share),
+            (gauge, "cpu_cache_usage_perc", "Host blocks held, 0 to 1.", host_share),
             (counter, "prompt_tokens", "Prompt tokens admitted.", stats.prefix_query_tokens),
             (counter, "generation_tokens", "Tokens generated.", stats.generated_tokens),
             (counter, "num_preemptions", "Swap-outs and recomputes.", stats.swap_outs + stats.recomputes),

@@ -1,5 +1,6 @@
 """Request bodies. A null means absent. A field that is not here is refused by name, and so is a value that we lack."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
@@ -63,9 +64,8 @@ def _sampling_fields() -> dict[str, Any]:
     }
     fields = {}
     for name, declaration in declared(SamplingParams).items():
-        limits: dict[str, Any] = {
-            k: v for k, v in (("ge", declaration.low), ("le", declaration.high)) if abs(v) < 1e300
-        }
+        bounds = {"ge": declaration.low, "le": declaration.high}
+        limits: dict[str, Any] = {key: bound for key, bound in bounds.items() if math.isfinite(bound)}
         fields[name] = (types.get(name, declaration.kind) | None, Field(None, description=declaration.help, **limits))
     del fields["logprobs"]
     return fields

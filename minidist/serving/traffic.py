@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from minidist.engine.engine import Engine
 from minidist.errors import EngineError
-from minidist.serving.calls import Call, Json
+from minidist.serving.calls import Call, Json, TextCall
 from minidist.serving.errors import ApiError
 
 PATIENCE = 0.25  # Seconds between looks at whether a waiting client is still there.
@@ -61,7 +61,7 @@ def whole(call: Call, client_left: Callable[[], bool]) -> Json:
     return call.response()
 
 
-def events(call: Call, client_left: Callable[[], bool]) -> Iterator[bytes]:
+def events(call: TextCall, client_left: Callable[[], bool]) -> Iterator[bytes]:
     """Server-sent events. All that piled up while the client was slow goes out as one write."""
     changed, done = call.generations[0].changed, False
     try:

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +22,14 @@ class Tokenizer:
         self.hf = _load(folder)
         self._backend = getattr(self.hf, "backend_tokenizer", self.hf)
         self.longest_token = max(map(len, self.hf.get_vocab())) if self.hf is not None else 0
+        # Encoding here also matters because the first call may reconfigure it, which is not safe among threads.
         self._anchor = self.encode("a", add_special_tokens=False) if self.hf is not None else []
         self._anchor_text = self.decode(self._anchor)
 
         generation = folder / "generation_config.json"
         eos = (read_json(generation) if generation.is_file() else config).get("eos_token_id")
         candidates = [*(eos if isinstance(eos, list) else [eos]), getattr(self.hf, "eos_token_id", None)]
-        self.eos_ids: tuple[int, ...] = tuple(
-            {i for i in candidates if i is not None and 0 <= i < config["vocab_size"]}
-        )
+        self.eos_ids: set[int] = {i for i in candidates if i is not None and 0 <= i < config["vocab_size"]}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -53,9 +53,7 @@ class Tokenizer:
         text = self.piece(token_id)
         if "\ufffd" not in text:
             return text.encode()
-        from transformers.convert_slow_tokenizer import bytes_to_unicode
-
-        name, byte_of = self.hf.convert_ids_to_tokens(token_id), {c: byte for byte, c in bytes_to_unicode().items()}
+        name, byte_of = self.hf.convert_ids_to_tokens(token_id), _byte_of_character()
         if re.fullmatch("<0x[0-9A-F]{2}>", name):
             return bytes.fromhex(name[3:5])
         return bytes(byte_of[c] for c in name) if set(name) <= set(byte_of) else text.encode()
@@ -78,6 +76,14 @@ class Tokenizer:
         return self.hf
 
 
+@cache
+def _byte_of_character() -> dict[str, int]:
+    """A byte-level vocabulary writes each byte as a printable character."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    return {character: byte for byte, character in bytes_to_unicode().items()}
+
+
 def _load(folder: Path) -> Any:
     if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         log.warning("%s has no tokenizer: prompts must be token ids, and outputs will have no text.", folder)
@@ -85,9 +91,7 @@ def _load(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        hf.encode("")  # The first call may reconfigure the tokenizer, which is not safe once threads share it.
-        return hf
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise InvalidArgument(f"The tokenizer in {folder} could not be read: {error}", "model") from None
 

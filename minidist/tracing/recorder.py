@@ -2,15 +2,14 @@
 
 import logging
 import time
-from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
 from minidist.config import EngineOptions
 from minidist.engine.dispatcher import Dispatcher, Listener, RunStep, Transfer
-from minidist.messages import StepResult
 from minidist.paths import check_writable
 from minidist.scheduling.block_pool import BlockPool
+from minidist.scheduling.scheduler import Step
 from minidist.scheduling.sequence import Sequence
 from minidist.text.tokenizer import Tokenizer
 from minidist.tracing.export import FORMAT, spans, write_trace
@@ -29,8 +28,7 @@ class Recorder(Dispatcher):
         self._tokenizer = tokenizer
         self._warmed_up = False
         self._lanes: dict[Sequence, int] = {}
-        self._steps: list[dict[str, Any]] = []
-        self._unfinished: dict[int, deque[dict[str, Any]]] = defaultdict(deque)
+        self._steps: list[tuple[Step, dict[str, Any]]] = []  # Each with the state of the pools as it began.
         self._capped = False
 
     def forget_history(self) -> None:
@@ -49,20 +47,11 @@ class Recorder(Dispatcher):
         for work in super().next_work():
             if isinstance(work, RunStep) and work.plan.chunks:
                 if len(self._steps) < MOST_STEPS:
-                    self._steps.append(self._describe(work))
-                    self._unfinished[work.replica].append(self._steps[-1])
+                    step = self.schedulers[work.replica].in_flight[-1]
+                    self._steps.append((step, self._describe(work.replica, step)))
                 else:
                     self._capped = True
             yield work
-
-    def step_done(self, replica: int, result: StepResult) -> None:
-        if self._unfinished[replica]:
-            self._unfinished[replica].popleft()["end"] = self._clock()
-        super().step_done(replica, result)
-
-    def replica_down(self, replica: int, cause: str) -> None:
-        self._unfinished[replica].clear()
-        super().replica_down(replica, cause)
 
     def abandon(self) -> set[Listener]:
         if self._warmed_up:
@@ -73,18 +62,14 @@ class Recorder(Dispatcher):
                 log.error("Could not write the trace: %s", error)
         return super().abandon()
 
-    def _describe(self, work: RunStep) -> dict[str, Any]:
-        scheduler, now = self.schedulers[work.replica], self._clock()
-        step = scheduler.in_flight[-1]
+    def _describe(self, replica: int, step: Step) -> dict[str, Any]:
+        scheduler = self.schedulers[replica]
         tables = [(seq, seq.blocks) for seq in scheduler.running]
-        tables += [(seq, blocks) for seq, (source, blocks) in self._parked.items() if source == work.replica]
+        tables += [(seq, seq.parked.blocks) for seq in self.homes if seq.parked and seq.parked.replica == replica]
+        lanes = [self._lanes.get(seq, -1) for seq in step.sequences]
         return {
-            "replica": work.replica,
-            "begin": now,
-            "end": now,
-            "chunks": [
-                [self._lanes.get(s, -1), c.start, c.end] for s, c in zip(step.sequences, step.chunks, strict=True)
-            ],
+            "replica": replica,
+            "chunks": [[lane, chunk.start, chunk.end] for lane, chunk in zip(lanes, step.chunks, strict=True)],
             "copies": len(step.copies),
             "device": self._pool(scheduler.cache.device, tables),
             "host": self._pool(scheduler.cache.host, [(seq, seq.host_blocks) for seq in scheduler.waiting]),
@@ -114,4 +99,5 @@ class Recorder(Dispatcher):
         ]
         replicas = [f"replica {index} ({layout.role})" for index, layout in enumerate(self.layouts)]
         limits = f"{MOST_STEPS:,} steps and {MOST_SEQUENCES} requests" if self._capped else None
-        return {"format": FORMAT, "capped_at": limits, "replicas": replicas, "requests": requests, "steps": self._steps}
+        steps = [notes | {"begin": step.began, "end": step.ended or step.began} for step, notes in self._steps]
+        return {"format": FORMAT, "capped_at": limits, "replicas": replicas, "requests": requests, "steps": steps}

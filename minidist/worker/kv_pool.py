@@ -16,13 +16,13 @@ BATCH_BYTES = 64 * 2**20  # Copies go in batches of this size, which bounds thei
 
 class KVPool:
     def __init__(
-        self, block_shape: tuple[int, ...], num_blocks: int, cpu_blocks: int, dtype: torch.dtype, device: torch.device
+        self, block_shape: tuple[int, ...], num_blocks: int, host_blocks: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         """block_shape: [L, 2, ...], with 2 for keys and values. On a CPU a block takes no memory until it is used."""
         layers, _, *page = block_shape
         self.blocks = torch.empty(layers, 2, num_blocks, *page, dtype=dtype, device=device)
         self.layers = list(self.blocks)
-        self.host = torch.empty(cpu_blocks, *block_shape, dtype=dtype, pin_memory=device.type == "cuda")
+        self.host = torch.empty(host_blocks, *block_shape, dtype=dtype, pin_memory=device.type == "cuda")
         self._batch = max(1, BATCH_BYTES // (math.prod(block_shape) * dtype.itemsize))
         self._side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
@@ -46,10 +46,9 @@ class KVPool:
         staged = self.staging(len(blocks), layers, heads)
         with torch.cuda.stream(self._side_stream):
             for start in range(0, len(blocks), self._batch):
-                part = self.blocks[layers, :, :, :, heads].index_select(
-                    2, self._index(blocks[start : start + self._batch])
-                )
-                staged[start : start + self._batch] = part.movedim(2, 0)
+                batch = slice(start, start + self._batch)
+                part = self.blocks[layers, :, :, :, heads].index_select(2, self._index(blocks[batch]))
+                staged[batch] = part.movedim(2, 0)
         return staged
 
     @torch.inference_mode()

@@ -1,5 +1,6 @@
 """Sizes a rank's pools, and refuses what cannot fit while the reason is still easy to state."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +10,7 @@ from minidist.errors import InvalidArgument
 from minidist.messages import Assignment
 from minidist.ops.hardware import host_memory
 
-DEFAULT_CPU_POOL = 4 * 2**30
+DEFAULT_DEVICE_POOL_ON_CPU = 4 * 2**30
 DEFAULT_HOST_POOL = 2 * 2**30
 MOST_ROWS = 2**31 - 1  # Attention on a CPU indexes a layer's cache with 32 bits.
 
@@ -24,7 +25,7 @@ class MemoryBudget:
     @property
     def ranks_on_device(self) -> int:
         devices = torch.cuda.device_count() if self.device.type == "cuda" else 1
-        return -(-self.assignment.local_size // devices)
+        return math.ceil(self.assignment.local_size / devices)
 
     def check_weights(self, weight_bytes: int) -> None:
         on_gpu = self.device.type == "cuda"
@@ -44,12 +45,12 @@ class MemoryBudget:
             # Attention gathers one layer's blocks at a time, padded and widened; in a step, and again in a graph.
             default = room * num_layers // (num_layers + (8 if options.kv_cache_dtype == "fp8" else 3))
         else:
-            room = host_memory()[1] // self.ranks_on_device
-            default = min(DEFAULT_CPU_POOL, host_memory()[0] // 2 // self.ranks_on_device)
+            available, room = (amount // self.ranks_on_device for amount in host_memory())
+            default = min(DEFAULT_DEVICE_POOL_ON_CPU, available // 2)
         blocks = self._asked("kv_cache_size", "num_device_blocks", room)
         if blocks is None:
             context = options.max_model_len or spec.max_positions
-            blocks = min(default // self.block_bytes, options.max_num_seqs * -(-context // self.block_size))
+            blocks = min(default // self.block_bytes, options.max_num_seqs * math.ceil(context / self.block_size))
         if blocks < 1:
             raise InvalidArgument(
                 f"The KV cache has no room for one block of {self.block_bytes:,} bytes; {format_size(max(room, 0))} "
@@ -60,7 +61,7 @@ class MemoryBudget:
             raise InvalidArgument(f"A pool of {blocks:,} blocks is past the limit of {most:,}. Lower its size.")
         return blocks
 
-    def cpu_blocks(self) -> int:
+    def host_blocks(self) -> int:
         available, total = (amount // self.assignment.local_size for amount in host_memory())
         blocks = self._asked("swap_space", "num_cpu_blocks", total)
         return min(DEFAULT_HOST_POOL, available // 4) // self.block_bytes if blocks is None else blocks

@@ -13,15 +13,18 @@ import sys
 import threading
 import time
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from minidist.errors import InvalidArgument
 from minidist.link import Link, cluster_key
 from minidist.logs import show_logs
 from minidist.messages import Assignment, Failure, Heartbeat, Join, ReceiveBlocks, SendBlocks, StepPlan
-from minidist.plugins import import_plugins
+from minidist.plugins import load_plugins
 from minidist.pulse import Pulse
 from minidist.version import VERSION
+
+if TYPE_CHECKING:
+    from minidist.worker.transfer import Transfers
 
 log = logging.getLogger("minidist.worker")
 HEARTBEAT_SECONDS = 0.25
@@ -31,6 +34,7 @@ class WorkerProcess:
     def __init__(self, link: Link, assignment: Assignment) -> None:
         self.link, self.assignment, self.pulse = link, assignment, Pulse()
         self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.transfers: Transfers  # Set before Ready is sent, and the driver orders no transfer sooner.
 
     def run(self) -> None:
         threading.Thread(target=self.link.forward, args=[self._on_message], daemon=True).start()
@@ -53,7 +57,7 @@ class WorkerProcess:
         from minidist.worker.transfer import Transfers
 
         assignment = self.assignment
-        import_plugins(assignment.options.plugins)
+        load_plugins(assignment.options)
         rendezvous = Rendezvous(self.link.peer_host, assignment.store_port, self.link.own_host)
         worker, ready = start_worker(assignment, self.pulse, rendezvous)
         self.transfers = Transfers(worker, rendezvous, assignment.options.step_timeout, self.inbox.put, self.link.send)

@@ -13,6 +13,7 @@ from minidist.outputs import Logprob, Logprobs
 from minidist.plugins import LOGITS_PROCESSORS
 
 COLDEST = 1e-5  # A lower temperature is greedy: dividing by it could overflow.
+NO_TOKEN = -1
 NOT_FINITE = "No token has a finite logit: the model overflowed, its weights are damaged, or every token is banned."
 
 
@@ -31,8 +32,10 @@ def sample(raw: Tensor, draws: Sequence[Draw], positions: Sequence[int], results
         drawn = _draw(chosen, [draws[row] for row in rows], [positions[row] for row in rows])
         tokens[index] = drawn.clamp_max_(raw.shape[1] - 1)  # A row of NaN may point anywhere.
 
-    for result, token in zip(results, tokens.masked_fill(~peaks.isfinite(), -1).tolist(), strict=True):
-        result.token_id, result.error = token, result.error or (NOT_FINITE if token < 0 else None)
+    for result, token in zip(results, tokens.masked_fill(~peaks.isfinite(), NO_TOKEN).tolist(), strict=True):
+        result.token_id = token
+        if token == NO_TOKEN:
+            result.error = result.error or NOT_FINITE
     if rows := [row for row, draw in enumerate(draws) if draw.params.logprobs is not None]:
         index, rivals = upload(rows, raw.device), [draws[row].params.logprobs or 0 for row in rows]
         for row, logprobs in zip(rows, score(raw[index], tokens[index], rivals), strict=True):
@@ -91,9 +94,8 @@ def _penalize(logits: Tensor, draws: Sequence[Draw]) -> None:
     repetition, presence, frequency = np.array(settings)[seen // width].T
 
     index = upload(seen, logits.device)
-    factor, cost = upload(
-        np.stack([repetition, presence * (counts > 0) + frequency * counts]), logits.device, torch.float32
-    )
+    costs = presence * (counts > 0) + frequency * counts
+    factor, cost = upload(np.stack([repetition, costs]), logits.device, torch.float32)
     values = logits.view(-1)[index]
     logits.view(-1)[index] = torch.where(values > 0, values / factor, values * factor) - cost
 

@@ -42,10 +42,9 @@ def start_worker(assignment: Assignment, pulse: Pulse, rendezvous: Rendezvous | 
     dtype = pick_dtype(options.dtype, device, spec.saved_dtype)
     cache_dtype = torch.uint8 if options.kv_cache_dtype == "fp8" else dtype
     block_size = options.block_size or (64 if device.type == "cpu" else 16)
-    budget = MemoryBudget(
-        assignment, device, block_size, shard.kv_numbers_per_token * block_size * cache_dtype.itemsize
-    )
-    cpu_blocks = budget.cpu_blocks()
+    block_bytes = shard.kv_numbers_per_token * block_size * cache_dtype.itemsize
+    budget = MemoryBudget(assignment, device, block_size, block_bytes)
+    host_blocks = budget.host_blocks()
     tp, pipeline = _join_groups(assignment, shard, device, pulse, rendezvous)
     held_before = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
     model = _load(assignment, shard, budget, dtype, tp, pulse)
@@ -53,7 +52,16 @@ def start_worker(assignment: Assignment, pulse: Pulse, rendezvous: Rendezvous | 
     settle_allocator()
     attention = pick_attention(device, dtype, spec.head_dim, cache_dtype != dtype)
     scale = spec.attention_scale or spec.head_dim**-0.5
-    geometry = Geometry(len(shard.heads), len(shard.kv_heads), spec.head_dim, block_size, 1, scale, device, dtype)
+    geometry = Geometry(
+        len(shard.heads),
+        len(shard.kv_heads),
+        spec.head_dim,
+        block_size,
+        num_blocks=1,
+        scale=scale,
+        device=device,
+        dtype=dtype,
+    )
     block_shape = (len(shard.layers), 2, *attention.block_shape(geometry))
 
     def with_pools(device_blocks: int, host_blocks: int) -> Worker:
@@ -62,11 +70,12 @@ def start_worker(assignment: Assignment, pulse: Pulse, rendezvous: Rendezvous | 
 
     peak = _warm_up(with_pools(1, 0), assignment) - held_before
     device_blocks = budget.device_blocks(peak, len(shard.layers))
-    worker = with_pools(device_blocks, cpu_blocks)
-    if attention is FlashAttention and assignment.layout.size == 1 and not options.enforce_eager and not _waits(model):
+    worker = with_pools(device_blocks, host_blocks)
+    can_capture = attention is FlashAttention and assignment.layout.size == 1 and not _reads_from_device(model)
+    if can_capture and not options.enforce_eager:
         worker.graphs = DecodeGraphs(partial(model.forward, caches=worker.pool.layers))
     kind = f"{device.type} {str(dtype).removeprefix('torch.')} {attention.__name__}"
-    return worker, Ready(kind, block_size, device_blocks, cpu_blocks, budget.block_bytes, model.weight_bytes)
+    return worker, Ready(kind, block_size, device_blocks, host_blocks, block_bytes, model.weight_bytes)
 
 
 def _join_groups(
@@ -93,15 +102,15 @@ def _load(
     assignment: Assignment, shard: Shard, budget: MemoryBudget, dtype: torch.dtype, tp: Group, pulse: Pulse
 ) -> Decoder:
     options, device = assignment.options, budget.device
-    width = 1 if options.quantization else dtype.itemsize
+    bytes_per_weight, _ = options.widths(dtype.itemsize)
     checkpoint: Checkpoint | DummyCheckpoint = DummyCheckpoint(device)
     if options.load_format != "dummy":
         folder = locate(assignment.model, weights=True)
         checkpoint = Checkpoint(folder, shard.spec.names.prefix)
         whole = Shard(shard.spec, replace(shard.layout, tp=1, pp=1), 0).num_parameters
         if sum(file.stat().st_size for file in weight_files(folder)) < 1.9 * whole:
-            width = 1  # It was saved in 8 bits, and stays so.
-    budget.check_weights(shard.num_parameters * width)
+            bytes_per_weight = 1  # Under two bytes a weight: it was saved in 8 bits, and stays so.
+    budget.check_weights(shard.num_parameters * bytes_per_weight)
     # Ranks that share a terminal would write over each other's bars. The driver logs who is still loading.
     label = "Loading weights" if assignment.local_rank == 0 and log.isEnabledFor(logging.INFO) else None
     return Loader(shard, WeightReader(checkpoint, dtype, device, options.quantization)).load(tp, pulse, label)
@@ -128,8 +137,8 @@ def _warm_up(worker: Worker, assignment: Assignment) -> int:
     return torch.cuda.max_memory_allocated(device)
 
 
-def _waits(model: Decoder) -> bool:
-    """Whether a forward pass reads from the device, which a graph cannot capture."""
+def _reads_from_device(model: Decoder) -> bool:
+    """A graph cannot capture a forward pass that does."""
     return any(
         isinstance(layer.mlp, Mixture) and isinstance(layer.mlp.experts, LoopedExperts) for layer in model.layers
     )

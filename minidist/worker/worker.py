@@ -9,8 +9,6 @@ from torch import Tensor
 
 from minidist.messages import Chunk, ChunkResult, StepPlan, StepResult
 from minidist.model.decoder import Decoder
-from minidist.ops.attention.cpu import CpuAttention
-from minidist.ops.attention.cuda import bucket
 from minidist.ops.attention.plain import Geometry, PagedAttention
 from minidist.ops.collectives import Group
 from minidist.ops.hardware import upload
@@ -45,12 +43,8 @@ class Worker:
         return StepResult(results) if self.model.tp.rank == 0 else None
 
     def _forward(self, chunks: list[Chunk]) -> Tensor:
-        num_tokens = sum(len(chunk.token_ids) for chunk in chunks)
-        graphs = self.graphs if num_tokens == len(chunks) else None
-        if graphs:
-            chunks = chunks + [filler(1, self.geometry)] * (bucket(num_tokens) - num_tokens)
-        elif self.attention is CpuAttention and num_tokens > 64 and num_tokens % 16:
-            chunks = [*chunks, filler(-num_tokens % 16, self.geometry)]  # oneDNN compiles a kernel for each row count.
+        graphs = self.graphs if all(len(chunk.token_ids) == 1 for chunk in chunks) else None
+        chunks = chunks + filler(chunks, self.attention, self.geometry, for_graph=graphs is not None)
         self.pool.zero_new_blocks(chunks, self.geometry.block_size)
         batch = build_batch(chunks, self.attention, self.geometry)
         if graphs:
@@ -72,7 +66,8 @@ class Worker:
                 self._score_prompt(chunk, hidden[start : start + len(chunk.targets)], result)
             if chunk.embed:
                 state = F.normalize(self.model.final_states(hidden[end - 1 : end]).float())[0]
-                result.embedding, result.error = state.tolist(), None if state.isfinite().all() else NOT_FINITE
+                result.embedding = state.tolist()
+                result.error = None if state.isfinite().all() else NOT_FINITE
             if chunk.draw:
                 sampled.append((end - 1, chunk.draw, chunk.end, result))
         if sampled:

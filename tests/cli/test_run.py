@@ -162,6 +162,16 @@ def test_an_openai_batch_file_is_answered_in_openais_format(run, llm):
     assert chat["usage"]["completion_tokens"] == 8 and len(embeddings["data"]) == 2
 
 
+def test_the_logprobs_flag_applies_to_both_kinds_of_batch_row(run):
+    bodies = {"/v1/completions": {"prompt": "hi"}, "/v1/chat/completions": {"messages": ROWS[2]["messages"]}}
+    rows = [{"custom_id": url, "url": url, "body": body} for url, body in bodies.items()]
+    status, results = run("\n".join(map(json.dumps, rows)), "--logprobs", "2")
+    assert status == 0
+    completion, chat = (result["response"]["body"]["choices"][0]["logprobs"] for result in results)
+    assert len(completion["token_logprobs"]) == 8
+    assert [len(entry["top_logprobs"]) for entry in chat["content"]] == [2] * 8
+
+
 def test_standard_input_is_answered_on_standard_output(model, monkeypatch, capsys):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"a\nb\n")))
     assert main(["run", "--model", model, "--input", "-", *FLAGS]) == 0

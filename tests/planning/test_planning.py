@@ -11,8 +11,8 @@ from minidist.cli.main import build_parser, main
 from minidist.config import EngineOptions, ReplicaLayout
 from minidist.model.architectures import describe
 from minidist.model.files import locate, read_config
-from minidist.planning.cost import DEVICES, Estimate, Shape
-from minidist.planning.fitting import _solve
+from minidist.planning.cost import Shape
+from minidist.planning.fitting import solve
 from minidist.planning.goodput import Sample, Targets, highest_rate, summarize
 from minidist.planning.load import Load
 from minidist.planning.profile import Profile, terms
@@ -20,9 +20,7 @@ from minidist.planning.simulator import Simulator
 from tests.processes import ROOT, free_port
 from tests.serving.running import KEY, serving
 
-OPT, LLAMA_8B, LLAMA_405B = (
-    str(ROOT / "examples/models" / name) for name in ("opt-66b", "llama-3.1-8b", "llama-3.1-405b")
-)
+LLAMA_8B, LLAMA_405B = (str(ROOT / "examples/models" / name) for name in ("llama-3.1-8b", "llama-3.1-405b"))
 
 
 def spec_of(model):
@@ -66,12 +64,17 @@ def test_the_search_finds_the_highest_rate_that_passes(limit, found):
     assert found / 1.05 <= highest_rate(lambda rate: rate <= limit, 1, 0.05, 0.1, 100) <= found
 
 
-@pytest.mark.parametrize(("tp", "tokens", "context", "milliseconds"), distserve.STEPS)
-def test_estimates_are_near_distserves_measurements(tp, tokens, context, milliseconds):
-    shape = distserve.shape(tokens, context)
-    estimate, layout = Estimate(spec_of(OPT), DEVICES["a100-80gb"], 8), ReplicaLayout(tp=tp)
-    assert 1e3 * sum(estimate.stage_seconds(layout, shape)) == pytest.approx(milliseconds, rel=0.3)
-    assert estimate.kv_tokens(layout) == pytest.approx({2: 11_600, 4: 78_500}[tp], rel=0.3)
+@pytest.mark.parametrize(("name", "tp"), distserve.THEIRS)
+def test_estimated_steps_are_near_distserves_measurements(name, tp):
+    estimate = distserve.estimate(name)
+    for step, milliseconds in zip(distserve.STEPS, distserve.THEIRS[name, tp], strict=True):
+        if milliseconds:
+            assert distserve.step_milliseconds(estimate, tp, *step) == pytest.approx(milliseconds, rel=0.3)
+
+
+@pytest.mark.parametrize(("tp", "tokens"), [(2, 11_600), (4, 78_500)])
+def test_estimated_pools_are_near_distserves(tp, tokens):
+    assert distserve.estimate("opt-66b").kv_tokens(ReplicaLayout(tp=tp)) == pytest.approx(tokens, rel=0.3)
 
 
 def test_the_fit_recovers_known_costs(model):
@@ -81,28 +84,12 @@ def test_the_fit_recovers_known_costs(model):
     steps = [
         (shape, sum(w * term for w, term in zip(true, terms(spec, shape, 1, True), strict=True))) for shape in shapes
     ]
-    assert _solve(spec, steps) == pytest.approx(true, abs=1e-9)
+    assert solve(spec, steps) == pytest.approx(true, abs=1e-9)
 
 
 def test_plan_prints_a_command_that_serve_accepts(capsys):
-    assert (
-        main(
-            [
-                "plan",
-                "--model",
-                LLAMA_8B,
-                "--gpu",
-                "a10g",
-                "--hosts",
-                "1",
-                "--devices-per-host",
-                "2",
-                "--workload",
-                "300:6",
-            ]
-        )
-        == 0
-    )
+    flags = "--gpu a10g --hosts 1 --devices-per-host 2 --workload 300:6"
+    assert main(["plan", "--model", LLAMA_8B, *flags.split()]) == 0
     report = capsys.readouterr().out
     assert "estimated" in report and "plitting wins" in report
     arguments = build_parser().parse_args(shlex.split(report.splitlines()[-1])[1:])

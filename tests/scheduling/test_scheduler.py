@@ -105,7 +105,7 @@ class World:
 
     def check_books(self):
         for replica, scheduler in self.dispatcher.schedulers.items():
-            parked = [blocks for source, blocks in self.dispatcher._parked.values() if source == replica]
+            parked = [s.parked.blocks for s in self.dispatcher.homes if s.parked and s.parked.replica == replica]
             assert (
                 Counter(itertools.chain(*(s.blocks for s in scheduler.running), *parked))
                 == scheduler.cache.device.holders
