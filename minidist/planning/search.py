@@ -174,9 +174,20 @@ class Search:
         most = seats / unit.pp
         for batch in (most * share / 100 for share in range(1, 101)):
             batch = batch if batch > 1 else min(1, most)
-            prompts = batch / tokens_out * with_prompts
-            shape = Shape(batch + prompts * tokens_in, batch, batch * context, prompts, prompts * tokens_in**2 / 2)
-            slowest = max(self.cost.stage_seconds(unit.layout, shape))
-            if not best or (slowest * unit.pp <= self.targets.tpot and shape.tokens <= budget):
-                best = batch / tokens_out / slowest
+            prompt_tokens = batch / tokens_out * tokens_in * with_prompts  # Of the mean step.
+            step = self._mean_step(unit, budget, batch, prompt_tokens)
+            if not best or (step * unit.pp <= self.targets.tpot and batch + prompt_tokens <= budget):
+                best = batch / tokens_out / step
         return best
+
+    def _mean_step(self, unit: Side, budget: int, batch: float, prompt_tokens: float) -> float:
+        """Prompts come in chunks, and one step with a chunk in it slows every step that is in the pipeline with it."""
+        tokens_in, tokens_out = self.load.mean_lengths
+        chunk = max(prompt_tokens, min(budget - batch, tokens_in), 1)
+        shapes = [
+            Shape(batch + n, batch, batch * (tokens_in + tokens_out / 2), n / tokens_in, n * tokens_in / 2)
+            for n in (0, chunk)
+        ]
+        quiet, busy = (max(self.cost.stage_seconds(unit.layout, shape)) for shape in shapes)
+        chances = 1 + (unit.pp - 1) * min(1, chunk / tokens_in)  # One prompt's chunks follow each other.
+        return busy - (busy - quiet) * (1 - prompt_tokens / chunk) ** chances

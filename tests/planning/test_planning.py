@@ -11,11 +11,12 @@ from minidist.cli.main import build_parser, main
 from minidist.config import EngineOptions, ReplicaLayout
 from minidist.model.architectures import describe
 from minidist.model.files import locate, read_config
-from minidist.planning.cost import Shape
+from minidist.planning.cost import DEVICES, Estimate, Shape
 from minidist.planning.fitting import solve
 from minidist.planning.goodput import Sample, Targets, highest_rate, summarize
 from minidist.planning.load import Load
 from minidist.planning.profile import Profile, terms
+from minidist.planning.search import Candidate, Search, Side
 from minidist.planning.simulator import Simulator
 from tests.processes import ROOT, free_port
 from tests.serving.running import KEY, serving
@@ -85,6 +86,17 @@ def test_the_fit_recovers_known_costs(model):
         (shape, sum(w * term for w, term in zip(true, terms(spec, shape, 1, True), strict=True))) for shape in shapes
     ]
     assert solve(spec, steps) == pytest.approx(true, abs=1e-9)
+
+
+def test_ceilings_rank_deep_pipelines_as_the_simulator_does():
+    """A large chunk holds up every step in the pipeline with it, so small chunks in fewer stages win."""
+    spec = spec_of(LLAMA_405B)
+    search = Search(spec, Estimate(spec, DEVICES["a10g"], 4), Load([(750, 40)]), Targets(25, 1), [], None)
+    candidates = [Candidate((Side(tp, pp),), budget) for tp, pp, budget in ((8, 6, 128), (4, 12, 128), (8, 6, 2048))]
+    ceilings = {c: search._decode_ceiling(*c.sides, c.budget, with_prompts=True) for c in candidates}
+    simulated = {c: search.goodput(c, 2, tolerance=0.3) for c in candidates}
+    assert max(ceilings, key=ceilings.get) == max(simulated, key=simulated.get) == candidates[0]
+    assert all(ceilings[c] >= simulated[c] for c in candidates)
 
 
 def test_plan_prints_a_command_that_serve_accepts(capsys):
