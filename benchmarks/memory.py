@@ -43,11 +43,8 @@ def main() -> None:
     with LLM(MODEL, worker_processes=True) as llm:
         generate(llm, workloads.make("chat", 0) + workloads.make("long", 0)[:2])
         pool = llm.engine.dispatcher.schedulers[0].cache.device
-        beyond = (
-            resident(llm, "VmHWM")
-            - whole_size(llm)
-            - len(pool.cached) * llm.engine.workers.members()[0].ready.block_bytes
-        )
+        ready = llm.engine.workers.members()[0].ready
+        beyond = resident(llm, "VmHWM") - ready.weight_bytes - len(pool.cached) * ready.block_bytes
     print(f"Peak on chat and long together, beyond the weights and the cached blocks: {beyond / 2**20:.0f} MiB")
 
 

@@ -12,18 +12,13 @@ from minidist.engine.dispatcher import Dispatcher
 from minidist.generation import Generation
 from minidist.ops.attention.cpu import CpuAttention
 from minidist.ops.attention.plain import PagedAttention
-from minidist.ops.linear import Linear, PackedLinear
+from minidist.ops.linear import HalfLinear, Linear, PackedLinear
 from minidist.ops.quantized import Int8Linear, QuantizedLinear
 from minidist.scheduling.scheduler import Scheduler
 from minidist.worker import worker
 
 PARTS = {
-    "linear layers": [
-        (Linear, "__call__"),
-        (PackedLinear, "__call__"),
-        (Int8Linear, "__call__"),
-        (QuantizedLinear, "__call__"),
-    ],
+    "linear layers": [(kind, "__call__") for kind in (Linear, PackedLinear, HalfLinear, Int8Linear, QuantizedLinear)],
     "attention": [(CpuAttention, "__call__"), (PagedAttention, "__call__")],
     "batch building": [(worker, "build_batch")],
     "other ops": [(worker.Worker, "execute")],

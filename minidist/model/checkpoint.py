@@ -57,4 +57,4 @@ class DummyCheckpoint:
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
         centre = 1.0 if len(shape) == 1 and name.endswith(".weight") else 0.0  # A norm's weights lie around 1.
         whole = torch.empty(shape, device=self.device).uniform_(centre - 0.04, centre + 0.04, generator=generator)
-        return whole[index].clone()
+        return whole[index].bfloat16()  # As a real checkpoint is saved, which bears on speed.

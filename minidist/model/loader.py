@@ -144,8 +144,9 @@ class Loader:
         return [self.reader.stack([gate, up]), read(at + "down_proj", (hidden, width), columns=own)]
 
     def _linear(self, weight: Weight) -> Linear:
-        self.weight_bytes += weight.nbytes
-        return make_linear(weight, self.reader.dtype)
+        linear = make_linear(weight, self.reader.dtype)
+        self.weight_bytes += linear.nbytes
+        return linear
 
     def _norm(self, name: str) -> Norm:
         shape, eps = (self.spec.hidden_size,), self.spec.norm_eps

@@ -45,23 +45,25 @@ class QuantizedLinear(Linear):
 
 
 class Int8Linear(Linear):
-    """For CPUs, in bf16. Activations keep all their bits: rounding them too costs perplexity, and saves little time."""
+    """For CPUs. Activations keep all their bits: rounding them too costs perplexity, and saves little time."""
 
     KERNEL_ROWS = 4  # What the kernel multiplies in one pass over the weight.
     FEW_ROWS = 12
 
-    def __init__(self, weight: Weight) -> None:
+    def __init__(self, weight: Weight, dtype: torch.dtype) -> None:
         assert weight.scale is not None
-        self._data, self._scale, self._bias = weight.data, weight.scale.bfloat16(), weight.bias
+        self._data, self._scale, self._bias = weight.data, weight.scale.to(dtype), weight.bias
+        self.nbytes = weight.nbytes
 
     def __call__(self, x: Tensor) -> Tensor:
-        if x.shape[0] <= self.KERNEL_ROWS:  # Bound by memory, so widen the weight in registers.
-            y = torch._weight_int8pack_mm(x, self._data, self._scale)
-        elif x.shape[0] <= self.FEW_ROWS:
-            y = torch.cat([torch._weight_int8pack_mm(r, self._data, self._scale) for r in x.split(self.KERNEL_ROWS)])
-        else:  # Bound by arithmetic, so widen it once. bf16 holds every int8 exactly, and the scale can come last.
-            parts = [F.linear(x, slab.bfloat16()) for slab in self._data.split(SLAB)]
+        if x.shape[0] > self.FEW_ROWS or x.dtype != torch.bfloat16:  # The kernel is fast only in bf16.
+            # Widen the weight once. bf16 holds every int8 exactly, and the scale can come last.
+            parts = [F.linear(x, slab.to(x.dtype)) for slab in self._data.split(SLAB)]
             y = (parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)).mul_(self._scale)
+        elif x.shape[0] <= self.KERNEL_ROWS:  # Bound by memory, so widen it in registers.
+            y = torch._weight_int8pack_mm(x, self._data, self._scale)
+        else:
+            y = torch.cat([torch._weight_int8pack_mm(r, self._data, self._scale) for r in x.split(self.KERNEL_ROWS)])
         return y if self._bias is None else y.add_(self._bias)
 
 
@@ -70,7 +72,7 @@ def has_int8_kernel() -> bool:
     """The op is private, so trust it only if it agrees with the twin here."""
     weight, x = quantize(Weight(torch.linspace(-1, 1, 2048).view(32, 64)), "int8"), torch.eye(2, 64).bfloat16()
     try:
-        return torch.allclose(Int8Linear(weight)(x), QuantizedLinear(weight)(x), atol=0.02)
+        return torch.allclose(Int8Linear(weight, x.dtype)(x), QuantizedLinear(weight)(x), atol=0.02)
     except (AttributeError, RuntimeError):
         return False
 
@@ -80,5 +82,5 @@ def make_linear(weight: Weight, dtype: torch.dtype) -> Linear:
     if weight.scale is None:
         return full_width_linear(weight)
     suits = weight.data.is_cpu and weight.data.dtype == torch.int8 and weight.data.shape[1] % 16 == 0
-    fast = tuned() and suits and dtype == torch.bfloat16 and has_int8_kernel()
-    return Int8Linear(weight) if fast else QuantizedLinear(weight)
+    fast = tuned() and suits and dtype != torch.float16 and has_int8_kernel()  # Unscaled sums can overflow float16.
+    return Int8Linear(weight, dtype) if fast else QuantizedLinear(weight)

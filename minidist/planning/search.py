@@ -190,4 +190,4 @@ class Search:
         ]
         quiet, busy = (max(self.cost.stage_seconds(unit.layout, shape)) for shape in shapes)
         chances = 1 + (unit.pp - 1) * min(1, chunk / tokens_in)  # One prompt's chunks follow each other.
-        return busy - (busy - quiet) * (1 - prompt_tokens / chunk) ** chances
+        return busy - (busy - quiet) * math.pow(1 - prompt_tokens / chunk, chances)

@@ -32,13 +32,32 @@ def test_the_chosen_linear_layer_agrees_with_its_twin(dtype, quantized, rows):
     assert error(fast(x), plain(x).float()) < (1e-5 if dtype == torch.float32 else 0.02)
 
 
+@pytest.mark.parametrize("rows", [1, 9, 300])
+@pytest.mark.parametrize(
+    ("saved", "size", "halved"),
+    [
+        (torch.bfloat16, 0.02, True),
+        (torch.float16, 0.02, True),
+        (torch.float32, 0.02, False),
+        (torch.bfloat16, 1e-6, False),
+        (torch.bfloat16, 1e5, False),
+    ],
+)
+def test_a_float32_layer_keeps_16_bits_only_where_nothing_is_lost(saved, size, halved, rows):
+    weight = Weight((torch.randn(4201, 70) * size).to(saved).float(), None, torch.randn(4201) * size)
+    layer, x = make_linear(weight, torch.float32), torch.randn(rows, 140)[:, :70]
+    assert (layer.nbytes < 0.6 * weight.nbytes) == (halved and linear.works(linear.HalfLinear, torch.float32))
+    assert error(layer(x), F.linear(x.double(), weight.data.double(), weight.bias.double())) < 1e-6
+
+
 def test_the_plain_layer_runs_where_the_private_ops_are_missing(monkeypatch):
     monkeypatch.setattr(torch.ops, "mkldnn", object())
-    linear.can_pack.cache_clear()
+    monkeypatch.setattr(torch.ops, "quantized", object())
+    linear.works.cache_clear()
     try:
         assert type(make_linear(Weight(torch.eye(4)), torch.float32)) is Linear
     finally:
-        linear.can_pack.cache_clear()
+        linear.works.cache_clear()
 
 
 @pytest.mark.parametrize("shape", [(1, 64), (9, 64), (9, 3, 64)])
