@@ -58,7 +58,7 @@ def plot(rates: dict[str, dict[str, list[float]]], file: str) -> None:
         engines = sorted(by_engine, key=ENGINES.index, reverse=True)
         colours = ["#2563eb" if engine.startswith("minidist") else "#9ca3af" for engine in engines]
         axes.bar_label(
-            axes.barh(engines, [statistics.median(by_engine[e]) for e in engines], color=colours), fmt=" %.0f"
+            axes.barh(engines, [statistics.median(by_engine[e]) for e in engines], color=colours), fmt=" %.3g"
         )
         axes.set(title=name, xlabel="output tokens/s", xmargin=0.2)
         axes.spines[["top", "right"]].set_visible(False)
