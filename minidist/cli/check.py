@@ -66,7 +66,7 @@ def main(arguments: argparse.Namespace) -> int:
         print("Verdict: PASS. minidist matches transformers.")
         return 0
     print("Verdict: FAIL. minidist differs from transformers.")
-    if settings.quantization or settings.kv_cache_dtype == "fp8":
+    if settings.rounding or settings.kv_cache_dtype == "fp8":
         print("Quantization changes the numbers on purpose. Check without it, or give --tolerance.")
     return 1
 

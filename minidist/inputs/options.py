@@ -10,6 +10,7 @@ from minidist.inputs.declarations import check_fields, option, refuse
 from minidist.inputs.speculative import SpeculativeConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROUNDINGS = ("int8", "fp8")
 Role = Literal["both", "prefill", "decode"]
 
 
@@ -35,7 +36,12 @@ class EngineOptions:
         "Type of weights and activations. Auto is the fastest that the hardware runs natively.",
         choices=("auto", "float32", "bfloat16", "float16"),
     )
-    quantization: str | None = option(None, str, "Convert weights to 8 bits while loading.", choices=("int8", "fp8"))
+    quantization: str | None = option(
+        None,
+        str,
+        "Convert weights to 8 bits while loading, or name the method that the checkpoint must have.",
+        choices=(*ROUNDINGS, "awq", "gptq", "compressed-tensors"),
+    )
     kv_cache_dtype: str = option("auto", str, "Type of the KV cache. Auto is the model's.", choices=("auto", "fp8"))
     load_format: str = option("auto", str, "Dummy makes random weights from the config.", choices=("auto", "dummy"))
     revision: str | None = option(None, str, "The branch, tag or commit of a model on the hub.")
@@ -119,6 +125,11 @@ class EngineOptions:
         if self.speculation and self.speculation.model and any(layout.pp > 1 for layout in decoders):
             message = "A draft model cannot run beside pipeline parallelism. Use the method ngram, or a layout without."
             raise InvalidArgument(message, "speculative_config")
+
+    @property
+    def rounding(self) -> str | None:
+        """What weights are rounded to as they load."""
+        return self.quantization if self.quantization in ROUNDINGS else None
 
     @property
     def speculation(self) -> SpeculativeConfig | None:

@@ -75,6 +75,8 @@ ENGINE = [
     means("dtype", ("torch.bfloat16",), "bfloat16"),
     means("kv_cache_dtype", ("fp8_e4m3",), "fp8"),
     means("load_format", ("safetensors", "hf"), "auto"),
+    means("quantization", ("awq_marlin",), "awq"),
+    means("quantization", ("gptq_marlin",), "gptq"),
     means("model_impl", ("vllm",), "minidist"),
     means("max_model_len", (-1, "auto"), None),
     spelling(
@@ -87,11 +89,6 @@ ENGINE = [
     spelling("kv_cache_memory_bytes", ANY, "`kv_cache_size`", lambda _, value: {"kv_cache_size": f"{_number(value)}B"}),
     true("enable_prefix_caching enforce_eager max_num_seqs max_num_batched_tokens", (None,), "The default applies."),
     true("trust_remote_code", EITHER, "A repository's code is never run. A model that needs it is refused."),
-    true(
-        "quantization",
-        ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors"),
-        "A quantized checkpoint's format is read from its config.",
-    ),
     true("tokenizer_mode", ("auto", "hf"), "The tokenizer is transformers'."),
     true("skip_tokenizer_init", OFF, "The tokenizer is loaded if the model has one."),
     true("task runner", ("auto", "generate"), "Every engine generates."),

@@ -38,7 +38,7 @@ def load_model(
 ) -> Decoder:
     """Loading always ticks `pulse`. With `heartbeat`, so does every layer of every step."""
     options, spec = assignment.options, shard.spec
-    width = schemes.bytes_per_weight(spec.quantization_config, options.quantization, dtype.itemsize)
+    width = schemes.bytes_per_weight(spec.quantization_config, options.rounding, dtype.itemsize)
     check_fits(int(shard.num_parameters * width))
     if spec.implementation == "transformers":
         from minidist.model.transformers_load import load_through_transformers  # Seconds that others need not wait.
@@ -53,9 +53,7 @@ def load_model(
     if options.load_format != "dummy":
         checkpoint = _open(files.locate(assignment.model, weights=True, options=options), options, shard)
     exact = options.dtype == "float32"
-    loader = Loader(
-        shard, WeightReader(checkpoint, dtype, device, options.quantization, spec.quantization_config, exact)
-    )
+    loader = Loader(shard, WeightReader(checkpoint, dtype, device, options.rounding, spec.quantization_config, exact))
     model = loader.load(pulse.tick, label)
     model.digest = checkpoint.digest
     if isinstance(checkpoint, Checkpoint) and shard.tp_rank == 0:  # That rank reads a part of all its stage's tensors.

@@ -86,6 +86,10 @@ def _tokenizer_folder(name: str, folder: Path, base: Path, options: EngineOption
 def _check_options_suit_model(spec: ModelSpec, options: EngineOptions) -> None:
     for layout in options.replicas():
         check_layout(spec, layout)
+    method = (spec.quantization_config or {}).get("quant_method")
+    if not options.rounding and options.quantization not in (None, method):
+        message = f"quantization is {options.quantization}, but the checkpoint is {method or 'not quantized'}."
+        raise InvalidArgument(f"{message} Leave it out, or use int8 to round the weights as they load.", "quantization")
     if options.max_model_len and options.max_model_len > spec.max_positions:
         message = f"max_model_len is {options.max_model_len:,}, but the model's context is {spec.max_positions:,}."
         raise InvalidArgument(" ".join(filter(None, [message, spec.context_note, "Lower it."])), "max_model_len")

@@ -168,6 +168,17 @@ def test_the_refusal_comes_before_any_weight_is_needed(start, tmp_path):
         start(place)
 
 
+def test_a_method_that_is_named_must_be_the_checkpoints(start, tmp_path):
+    with start(folder("awq"), quantization="awq_marlin") as llm:
+        assert largest_error(llm, "awq") < 1e-3
+    with pytest.raises(InvalidArgument, match="quantization is gptq, but the checkpoint is awq"):
+        start(folder("awq"), quantization="gptq")
+    config = copy("awq", tmp_path) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": None}))
+    with pytest.raises(InvalidArgument, match="quantization is awq, but the checkpoint is not quantized"):
+        start(config.parent, quantization="awq")
+
+
 def without(suffix):
     return lambda weights: {key: value for key, value in weights.items() if not key.endswith(suffix)}
 
