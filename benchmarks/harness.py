@@ -1,17 +1,23 @@
-"""Times engines in turn. Each lives in its own process group, and is frozen while another one is timed."""
+"""Times engines in short turns. Each has its own POSIX session id, and is frozen during the others' turns.
+
+A shared host's speed drifts from minute to minute. With turns, engines that are compared meet the same drift.
+"""
 
 import contextlib
 import json
 import math
 import os
 import platform
+import select
 import shutil
 import signal
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterable, Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +26,7 @@ from benchmarks.workloads import Request
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+TURN = 0.5  # Seconds: far longer than it takes to fill the processor's caches again.
 
 
 class Runner:
@@ -34,34 +41,51 @@ class Runner:
             stderr=self._log,
             env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])} | (env or {}),
             text=True,
-            process_group=0,
+            start_new_session=True,
         )
 
-    def seconds(self, requests: list[Request]) -> float:
+    def turns(self, requests: list[Request]) -> Iterator[float]:
+        """Works on the requests a turn at a time, and yields the seconds of each turn."""
         assert self._process.stdin and self._process.stdout
-        self._signal(signal.SIGCONT)
+        began = self._thaw()
         with contextlib.suppress(BrokenPipeError):
             print(json.dumps(requests), file=self._process.stdin, flush=True)
+        while not select.select([self._process.stdout], [], [], TURN)[0]:
+            yield self._freeze() - began
+            began = self._thaw()
         answer = self._process.stdout.readline()
         if not answer:
             self._log.seek(0)
             raise RuntimeError(f"An engine failed:\n{self._log.read()[-3000:]}")
-        self._signal(signal.SIGSTOP)
-        tokens, seconds = json.loads(answer)
-        if tokens != sum(request.max_tokens for request in requests):
-            raise RuntimeError(f"An engine generated {tokens} tokens, which is not what the workload asks for.")
-        return float(seconds)
+        if int(answer) != sum(request.max_tokens for request in requests):
+            raise RuntimeError(f"An engine generated {int(answer)} tokens, which is not what the workload asks for.")
+        yield self._freeze() - began
+
+    def seconds(self, requests: list[Request]) -> float:
+        return sum(self.turns(requests))
 
     def rate(self, requests: list[Request]) -> float:
         return sum(request.max_tokens for request in requests) / self.seconds(requests)
 
     def close(self) -> None:
-        self._signal(signal.SIGKILL)
+        if self._process.returncode is None:  # Once it has been waited for, its id may be another process's.
+            self._signal(signal.SIGKILL)
         self._process.wait()
 
+    def _thaw(self) -> float:
+        self._signal(signal.SIGCONT)
+        return time.perf_counter()
+
+    def _freeze(self) -> float:
+        self._signal(signal.SIGSTOP)
+        return time.perf_counter()
+
     def _signal(self, number: int) -> None:
-        if self._process.poll() is None:
-            os.killpg(self._process.pid, number)
+        """To every process with our child's session id, since workers have process groups of their own."""
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            with contextlib.suppress(ProcessLookupError):
+                if os.getsid(pid) == self._process.pid:
+                    os.kill(pid, number)
 
 
 def compare(
@@ -71,14 +95,14 @@ def compare(
     for label, runner in runners.items():
         runner.seconds(workloads.warm_up(name)[: 2 if label == "transformers" else None])  # It compiles nothing.
     rates: dict[str, list[float]] = {label: [] for label in runners}
-    slow = set()
     for round_ in range(rounds):
         requests = workloads.make(name, seed * 100 + round_)
-        for label in [label for label in runners if label not in slow]:
-            rates[label].append(runners[label].rate(requests))
-            if sum(request.max_tokens for request in requests) / rates[label][-1] > patience:
-                slow.add(label)
-            print(f"{name}, round {round_ + 1}, {label}: {rates[label][-1]:.1f} tokens/s", file=sys.stderr)
+        laps = list(zip_longest(*(runner.turns(requests) for runner in runners.values()), fillvalue=0.0))
+        seconds = {label: sum(lap[place] for lap in laps) for place, label in enumerate(runners)}
+        for label in runners:
+            rates[label].append(sum(request.max_tokens for request in requests) / seconds[label])
+            print(f"{name}, round {round_ + 1}, {label}: {rates[label][-1]:.2f} tokens/s", file=sys.stderr)
+        runners = {label: runner for label, runner in runners.items() if seconds[label] <= patience}
     return rates
 
 

@@ -1,4 +1,4 @@
-"""One engine in a process of its own. It reads workloads from standard input, and answers with the time each took.
+"""One engine in a process of its own. It reads workloads from standard input, and answers with the tokens generated.
 
 This file runs under a peer's own Python too, so it imports nothing of ours at the top.
 """
@@ -132,7 +132,4 @@ if __name__ == "__main__":
     os.dup2(2, 1)  # Some peers log to standard output.
     run = globals()[sys.argv[1]](**json.loads(sys.argv[2]))
     for line in sys.stdin:
-        workload = json.loads(line)
-        began = time.perf_counter()
-        generated = run(workload)
-        print(json.dumps([generated, time.perf_counter() - began]), file=answers)
+        print(run(json.loads(line)), file=answers)

@@ -1,6 +1,7 @@
 """Where the time of a step goes, on a CPU. Timers wrap the engine's own functions, and add about 1 µs a call."""
 
 import argparse
+import json
 import time
 from collections import Counter
 from typing import Any
@@ -28,7 +29,7 @@ PARTS = {
     "linear layers": every_version(Linear, "__call__"),
     "attention": every_version(PagedAttention, "attend"),
     "batch building": [(ModelRunner, "build_batch")],
-    "other ops": [(Worker, "execute")],
+    "other ops": every_version(Worker, "execute"),
     "sampling": [(Sampler, "__call__")],
     "scheduling": [(Scheduler, "schedule"), (Scheduler, "update")],
     "text": [(Request, "on_token")],
@@ -62,8 +63,11 @@ class Timers:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
+    parser.add_argument(
+        "--workloads", nargs="+", choices=workloads.NAMES + workloads.FOR_LARGE_MODELS, default=workloads.NAMES
+    )
     parser.add_argument("--quantization", choices=("int8", "fp8"))
+    parser.add_argument("--speculative-config", type=json.loads)
     parser.add_argument("--max-num-batched-tokens", type=int, default=1024)
     parser.add_argument("--block-size", type=int)
     parser.add_argument("--temperature", type=float, default=0)
@@ -83,7 +87,7 @@ def main() -> None:
                 began = time.perf_counter()
                 llm.generate([request.prompt for request in requests], params, use_tqdm=False)
                 total = time.perf_counter() - began
-            steps, rate = timers.calls["batch building"], sum(r.max_tokens for r in requests) / total
+            steps, rate = timers.calls["scheduling"] // 2, sum(r.max_tokens for r in requests) / total
             shares = [f"{timers.seconds[part] / total:.1%}" for part in PARTS]
             rows.append([name, f"{rate:.1f}", steps, f"{total / steps * 1e3:.1f}", *shares])
     print(f"{options['model']} on {machine()}\n")
