@@ -19,6 +19,7 @@ DRAFT = {"model": MODEL, "num_speculative_tokens": 3}
 OURS = {
     "minidist": {},
     "int8": {"quantization": "int8"},
+    "fp8": {"quantization": "fp8"},
     "ngram": {"speculative_config": NGRAM},
     "draft": {"speculative_config": DRAFT},
     "int8+draft": {"quantization": "int8", "speculative_config": DRAFT},
@@ -29,7 +30,7 @@ GUESSERS = ("ngram", "draft", "int8+draft", "Q8_0+draft")
 GUESSED_ON = ("answer", "edit", "chat")  # One stream of random tokens says nothing about them.
 PAIRS = (
     *(("minidist", peer) for peer in ("baseline", "transformers", "vllm", "F16")),
-    *((ours, "minidist") for ours in ("int8", "ngram", "draft")),
+    *((ours, "minidist") for ours in ("int8", "fp8", "ngram", "draft")),
     ("int8", "Q8_0"),
     ("int8+draft", "Q8_0+draft"),
     ("int8+draft", "Q4_0"),

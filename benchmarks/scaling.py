@@ -1,12 +1,11 @@
-"""How time grows: with the queue, with one long sequence, with a hand-over, and before the first token."""
+"""How time grows: with the queue, with one long sequence, and with a hand-over."""
 
 import statistics
 import time
-from contextlib import closing
 from itertools import pairwise
 
 from benchmarks import workloads
-from benchmarks.harness import MODEL, Runner, machine, shrunken_model, table
+from benchmarks.harness import MODEL, machine, shrunken_model, table
 from benchmarks.workloads import Request
 from minidist import LLM, RequestOutput, SamplingParams
 from minidist.planning.clients import TokenClock
@@ -52,17 +51,6 @@ def migration_share() -> str:
     return f"{statistics.mean(shares):.2%} (most: {max(shares):.2%})"
 
 
-def start_up() -> str:
-    def seconds(kind: str, **options: object) -> float:
-        began = time.perf_counter()
-        with closing(Runner(kind, model=MODEL, **options)) as runner:
-            runner.seconds([Request([1000] * 8, 1)])
-            return time.perf_counter() - began
-
-    pairs = [(seconds("minidist"), seconds("transformers", dtype="auto")) for _ in range(3)]
-    return f"{statistics.median(a / b for a, b in pairs):.2f}x ({statistics.median(a for a, _ in pairs):.1f} s)"
-
-
 if __name__ == "__main__":
     with shrunken_model() as small:
         rows = [
@@ -73,7 +61,6 @@ if __name__ == "__main__":
             ],
             ["A step with one sequence ten times as long, against the same tokens spread evenly", one_long_sequence()],
             ["Migration's share of a request's time, on chat in a 1+1 split", migration_share()],
-            ["Start-up to the first token, against transformers", start_up()],
         ]
     print(f"{MODEL} on {machine()}\n")
     table(["Measure", "Result"], rows)

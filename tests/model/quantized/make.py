@@ -5,7 +5,7 @@ In an environment of its own: pip install compressed-tensors auto-round, and aut
 The files here are from compressed-tensors 0.21.0, auto-round 0.16.1, auto-gptq 0.7.1 and transformers 5.27.
 
     python make.py [NAME ...]     the tiny checkpoints
-    python make.py MODEL FOLDER   a real model in 4 bits, for `python -m benchmarks.quantization`
+    python make.py MODEL FOLDER   a real model in 4 bits, for `python -m benchmarks.four_bits`
 """
 
 import importlib.util
