@@ -5,11 +5,16 @@ import statistics
 import time
 from contextlib import closing
 
+import torch
+
 from benchmarks.harness import MODEL, Runner, machine, ratio, table
 from benchmarks.workloads import Request
+from minidist.ops.hardware import pick_dtype
 
+OUR_DTYPE = str(pick_dtype("auto", torch.device("cpu"), None)).removeprefix("torch.")
 ENGINES = {
-    "transformers": ("transformers", {"dtype": "auto"}),
+    "transformers": ("transformers", {"dtype": "auto"}),  # It only maps the file.
+    "transformers, in our number type": ("transformers", {"dtype": OUR_DTYPE}),
     "minidist": ("minidist", {}),
     "with int8": ("minidist", {"quantization": "int8"}),
 }
