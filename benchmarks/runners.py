@@ -36,7 +36,7 @@ def minidist(model: str, sampling: dict[str, Any] | None = None, touch: bool = F
 def vllm(model: str, dtype: str) -> Generate:
     from vllm import LLM, SamplingParams
 
-    llm = LLM(model, dtype=dtype, max_model_len=4096, enable_prefix_caching=True)
+    llm = LLM(model, dtype=dtype, max_model_len=2400, enable_prefix_caching=True)
     return _vllm_like(llm, SamplingParams, None, lambda ids: {"prompt_token_ids": ids})
 
 
