@@ -64,9 +64,6 @@ class Runner:
     def seconds(self, requests: list[Request]) -> float:
         return sum(self.turns(requests))
 
-    def rate(self, requests: list[Request]) -> float:
-        return sum(request.max_tokens for request in requests) / self.seconds(requests)
-
     def close(self) -> None:
         if self._process.returncode is None:  # Once it has been waited for, its id may be another process's.
             self._signal(signal.SIGKILL)
@@ -125,16 +122,22 @@ def shrunken_model() -> Iterator[str]:
         yield folder
 
 
-def machine() -> str:
+def default_dtype() -> str:
+    """The name of the number type in which minidist computes on this CPU."""
     import torch
 
     from minidist.ops.hardware import pick_dtype
 
+    return str(pick_dtype("auto", torch.device("cpu"), None)).removeprefix("torch.")
+
+
+def machine() -> str:
+    import torch
+
     info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
     fields = dict(map(str.strip, line.split(":", 1)) for line in info.splitlines() if ":" in line)
     cpu = f"{fields['model name']} (family {fields['cpu family']})" if "cpu family" in fields else platform.machine()
-    dtype = pick_dtype("auto", torch.device("cpu"), None)
-    return f"{cpu}, {torch.get_num_threads()} cores, {dtype}, torch {torch.__version__}"
+    return f"{cpu}, {torch.get_num_threads()} cores, torch.{default_dtype()}, torch {torch.__version__}"
 
 
 def table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> None:

@@ -9,10 +9,9 @@ from contextlib import ExitStack, closing
 import torch
 
 from benchmarks import limits, workloads
-from benchmarks.harness import MODEL, Runner, compare, machine, ratio, table
+from benchmarks.harness import MODEL, Runner, compare, default_dtype, machine, ratio, table
 from minidist.cli.flags import flag
 from minidist.model.files import locate
-from minidist.ops.hardware import pick_dtype
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 7}
 DRAFT = {"model": MODEL, "num_speculative_tokens": 3}
@@ -88,20 +87,19 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    engines, dtype = installed(arguments), pick_dtype("auto", torch.device("cpu"), None)
-    dtype_name = str(dtype).removeprefix("torch.")
-    bandwidth, flops = limits.measure(dtype)
+    engines, dtype = installed(arguments), default_dtype()
+    bandwidth, flops = limits.measure(getattr(torch, dtype))
     print(f"{arguments.model} on {machine()}: {bandwidth / 1e9:.0f} GB/s, {flops / 1e9:.0f} GFLOP/s\n")
     rates = {}
     with ExitStack() as lasting:
         started = {}
         for engine in (engine for engine in engines if engine not in LLAMA):
-            started[engine] = lasting.enter_context(closing(start(engine, arguments, dtype_name)))
+            started[engine] = lasting.enter_context(closing(start(engine, arguments, dtype)))
             started[engine].seconds(workloads.warm_up("one"))  # One loads at a time, or they might not fit.
         for name in arguments.workloads:
             with ExitStack() as passing:  # llama.cpp is started for each workload, with the slots that suit it.
                 runners = {
-                    e: started.get(e) or passing.enter_context(closing(start(e, arguments, dtype_name, name)))
+                    e: started.get(e) or passing.enter_context(closing(start(e, arguments, dtype, name)))
                     for e in engines
                     if e not in GUESSERS or name in GUESSED_ON
                 }

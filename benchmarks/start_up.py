@@ -5,16 +5,12 @@ import statistics
 import time
 from contextlib import closing
 
-import torch
-
-from benchmarks.harness import MODEL, Runner, machine, ratio, table
+from benchmarks.harness import MODEL, Runner, default_dtype, machine, ratio, table
 from benchmarks.workloads import Request
-from minidist.ops.hardware import pick_dtype
 
-OUR_DTYPE = str(pick_dtype("auto", torch.device("cpu"), None)).removeprefix("torch.")
 ENGINES = {
     "transformers": ("transformers", {"dtype": "auto"}),  # It only maps the file.
-    "transformers, in our number type": ("transformers", {"dtype": OUR_DTYPE}),
+    "transformers, in our number type": ("transformers", {"dtype": default_dtype()}),
     "minidist": ("minidist", {}),
     "with int8": ("minidist", {"quantization": "int8"}),
 }
@@ -32,9 +28,11 @@ if __name__ == "__main__":
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    seconds(arguments.model, *ENGINES["transformers"])
-    rounds = [[seconds(arguments.model, *engine) for engine in ENGINES.values()] for _ in range(arguments.rounds)]
-    times = dict(zip(ENGINES, map(list, zip(*rounds, strict=True)), strict=True))
+    seconds(arguments.model, *ENGINES["transformers"])  # Fills the page cache.
+    times: dict[str, list[float]] = {name: [] for name in ENGINES}
+    for _ in range(arguments.rounds):
+        for name, engine in ENGINES.items():
+            times[name].append(seconds(arguments.model, *engine))
     rows = [
         [name, f"{statistics.median(own):.1f}", f"{ratio(own, times['transformers']):.2f}x"]
         for name, own in times.items()
