@@ -11,7 +11,7 @@ test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 test-quick: .venv/.installed-test
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not processes and not hub"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not processes and not hub and not slow"
 
 # Uses the Python at hand and installs nothing: a GPU machine has its own build of torch, and maybe no network.
 # One CUDA fault spoils its whole process, so each file gets its own, and under two minutes.

@@ -37,8 +37,12 @@ def quoted_commands():
         text = "".join(re.findall(r"```console\n(.*?)```", chapter.read_text(), re.DOTALL))
         for number, session in enumerate(re.split(r"^\$ ", text, flags=re.MULTILINE)[1:], 1):
             command, *lines = session.splitlines()
-            light = "steps.py" in command or command.startswith("minidist plan")
-            marks = [] if light else [pytest.mark.hub, pytest.mark.processes]
+            if "steps.py" in command:
+                marks = []
+            elif command.startswith("minidist plan"):
+                marks = [pytest.mark.slow]
+            else:
+                marks = [pytest.mark.hub, pytest.mark.processes]
             yield pytest.param(command, lines, id=f"{chapter.stem}-{number}", marks=marks)
 
 

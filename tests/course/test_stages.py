@@ -98,6 +98,7 @@ def test_a_stage_passes_with_every_later_one_unwritten_and_fails_when_it_is_unwr
     assert "is not written yet" in problem(file, working_copy.unfilled(STAGES[stage.number - 1 :]), stage.number)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stage", "name"), FUNCTIONS, ids=[name for _, name in FUNCTIONS])
 def test_every_function_has_its_task_in_a_docstring_and_is_missed_when_it_alone_is_unwritten(file, stage, name):
     source = working_copy.unfilled([replace(stage, functions=(name,))])

@@ -184,6 +184,7 @@ LOOKUP = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 5}
 EXTRAS = [{}, {}, LOOKUP, LOOKUP | {"draft": True}, LOOKUP | {"scheduling_policy": "fewest-tokens"}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 @settings(max_examples=120, derandomize=True, deadline=None, database=None)
 @given(

@@ -55,6 +55,7 @@ def test_requests_that_outlast_the_grace_time_are_told_so(narrow):
         assert b"shutting down" in stream.getresponse().read()
 
 
+@pytest.mark.slow
 def test_256_streams_finish_beside_a_client_that_never_reads(llm):
     with serving_here(llm, max_queued_requests=512) as server:
         stalled = server.send(COMPLETE, LONG | {"stream": True, "logprobs": 100, "n": 8})
