@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from benchmarks.harness import table
+from minidist.common.options import ReplicaLayout
 from minidist.model.families import describe
 from minidist.model.resolve import read_config
-from minidist.options import ReplicaLayout
 from minidist.tools.cost import DEVICES, Estimate, Shape
 from minidist.tools.goodput import Targets
 from minidist.tools.search import Candidate, Search, Side

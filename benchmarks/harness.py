@@ -116,8 +116,8 @@ def ratio(ours: list[float], theirs: list[float]) -> float:
 @contextlib.contextmanager
 def shrunken_model() -> Iterator[str]:
     """The default model's config and tokenizer with two narrow layers, to load with `load_format="dummy"`."""
+    from minidist.common.options import EngineOptions
     from minidist.model.loading.files import find_model
-    from minidist.options import EngineOptions
 
     with tempfile.TemporaryDirectory() as folder:
         for file in find_model(MODEL, EngineOptions()).folder.glob("*.json"):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from benchmarks.workloads import Request
-from minidist.model.spec import ModelSpec
+from minidist.common.spec import ModelSpec
 
 
 def measure(dtype: torch.dtype, device: str = "cpu") -> tuple[float, float]:

@@ -7,7 +7,7 @@ from benchmarks import workloads
 from benchmarks.harness import LARGER_MODEL, MODEL, machine, shrunken_model, table
 from benchmarks.scaling import generate
 from minidist import LLM
-from minidist.options import ReplicaLayout
+from minidist.common.options import ReplicaLayout
 from minidist.parallel.tensor import Shard
 
 

@@ -10,9 +10,9 @@ import torch
 
 from benchmarks import limits, workloads
 from benchmarks.harness import MODEL, Runner, compare, default_dtype, machine, ratio, table
-from minidist.flags import flag
+from minidist.common.flags import flag
+from minidist.common.options import EngineOptions
 from minidist.model.loading.files import find_model
-from minidist.options import EngineOptions
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 7}
 DRAFT = {"model": MODEL, "num_speculative_tokens": 3}

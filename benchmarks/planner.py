@@ -16,8 +16,8 @@ from dataclasses import dataclass, replace
 
 from benchmarks.harness import MODEL, machine, table
 from minidist import LLM
+from minidist.common.options import EngineOptions, ReplicaLayout
 from minidist.model.resolve import resolve
-from minidist.options import EngineOptions, ReplicaLayout
 from minidist.tools.bench import run_on_engine
 from minidist.tools.cost import Shape
 from minidist.tools.goodput import Sample, Targets, crossing

@@ -20,7 +20,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from benchmarks.harness import table
 from minidist import SamplingParams
-from minidist.engine.plans import Chunk, Sampling, StepPlan
+from minidist.common.options import ReplicaLayout
+from minidist.common.plans import Chunk, Sampling, StepPlan
 from minidist.model.decoder import Decoder
 from minidist.model.families import describe
 from minidist.model.loading.builder import Builder
@@ -28,7 +29,6 @@ from minidist.model.loading.checkpoint import DummyCheckpoint, Index
 from minidist.model.loading.matrices import WeightReader
 from minidist.model.resolve import read_config
 from minidist.ops.attention.flash import PAGE_SIZE, FlashAttention, PagedFlashAttention, kernel_takes_tables
-from minidist.options import ReplicaLayout
 from minidist.parallel.tensor import Shard
 from minidist.worker.runner import ModelRunner
 from minidist.worker.worker import Worker

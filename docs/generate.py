@@ -6,9 +6,9 @@ from pathlib import Path
 from docs.vllm_tables import vllm_tables
 from minidist import SamplingParams
 from minidist.cli import COMMANDS
-from minidist.flags import choices, flag
-from minidist.options import EngineOptions, SpeculativeConfig
-from minidist.validation import declared
+from minidist.common.flags import choices, flag
+from minidist.common.options import EngineOptions, SpeculativeConfig
+from minidist.common.validation import declared
 
 ROOT = Path(__file__).parents[1]
 CORE = ("engine", "kv", "model", "parallel", "worker")

@@ -1,6 +1,6 @@
-"""The tables of docs/vllm.md, from the rules in minidist/vllm_names.py."""
+"""The tables of docs/vllm.md, from the rules in minidist/common/vllm_names.py."""
 
-from minidist import vllm_names as vllm
+from minidist.common import vllm_names as vllm
 
 PLACES = {"`LLM`, flags": vllm.ENGINE, "`SamplingParams`": vllm.SAMPLING, "`generate`, `chat`": vllm.CALL}
 LAST_COLUMNS = {"spelling": "Ours", "true": "Why", "refused": "Instead"}

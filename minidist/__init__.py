@@ -4,19 +4,19 @@ The names in `__all__` are the public Python API. Everything else is internal an
 Importing this package imports neither torch nor transformers, so that workers and `--help` start quickly.
 """
 
-from minidist.errors import EngineError
-from minidist.flags import EngineArgs
-from minidist.llm import LLM
-from minidist.model.spec import ModelSpec, WeightNames
-from minidist.outputs import CompletionOutput, Delta, Logprob, RequestOutput, Stats, ToolCall, WorkerInfo
-from minidist.plugins import (
+from minidist.common.errors import EngineError
+from minidist.common.flags import EngineArgs
+from minidist.common.outputs import CompletionOutput, Delta, Logprob, RequestOutput, Stats, ToolCall, WorkerInfo
+from minidist.common.plugins import (
     register_architecture,
     register_layer_hook,
     register_logits_processor,
     register_scheduling_policy,
 )
-from minidist.sampling_params import SamplingParams, StructuredOutputsParams
-from minidist.version import VERSION
+from minidist.common.sampling_params import SamplingParams, StructuredOutputsParams
+from minidist.common.spec import ModelSpec, WeightNames
+from minidist.common.version import VERSION
+from minidist.llm import LLM
 
 __version__ = VERSION
 __all__ = [

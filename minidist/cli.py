@@ -7,12 +7,12 @@ import sys
 from collections.abc import Sequence
 
 from minidist.batch import run
-from minidist.errors import EngineError, InvalidArgument
-from minidist.flags import Parser, add_vllm_flags
+from minidist.common.errors import EngineError, InvalidArgument
+from minidist.common.flags import Parser, add_vllm_flags
+from minidist.common.version import VERSION
 from minidist.platform.logs import BackgroundStream, flush, show_logs
 from minidist.serving import serve
 from minidist.tools import bench, check, plan
-from minidist.version import VERSION
 
 COMMANDS = {"run": run, "serve": serve, "bench": bench, "plan": plan, "check": check}
 

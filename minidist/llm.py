@@ -9,24 +9,24 @@ from contextlib import closing
 from functools import cache, partial
 from typing import Any, Self, cast
 
-from minidist import vllm_names
+from minidist.common import vllm_names
+from minidist.common.errors import EngineError
+from minidist.common.options import DEFAULT_MODEL, EngineOptions
+from minidist.common.outputs import Delta, RequestOutput, Stats
+from minidist.common.plugins import load_plugins
+from minidist.common.sampling_params import SamplingParams
+from minidist.common.validation import check_names, refuse
 from minidist.engine.engine import Health
 from minidist.engine.startup import start_engine
-from minidist.errors import EngineError
+from minidist.engine.weight_updates import WeightUpdates
 from minidist.model.resolve import resolve
-from minidist.options import DEFAULT_MODEL, EngineOptions
-from minidist.outputs import Delta, RequestOutput, Stats
 from minidist.platform.logs import Progress, show_logs
-from minidist.plugins import load_plugins
-from minidist.sampling_params import SamplingParams
 from minidist.text.admission import Admission, Messages, Prompt, is_conversation, listed, listed_conversations
 from minidist.text.chat import Chat
 from minidist.text.choice import unpack
 from minidist.text.request import Request
 from minidist.text.tokenizer import Tokenizer, read_sampling_defaults
-from minidist.tools.trace import Recorder
-from minidist.validation import check_names, refuse
-from minidist.weight_updates import WeightUpdates
+from minidist.trace.recorder import Recorder
 
 Prompts = Prompt | Sequence[Prompt]
 Conversations = Messages | Sequence[Messages]

@@ -9,10 +9,12 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-from minidist.cluster import launcher, process
+from minidist.cluster import launcher, worker_process
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["minidist.worker.startup", "minidist.parallel.transfer", "minidist.cluster.process"])
+CONTEXT.set_forkserver_preload(
+    ["minidist.worker.startup", "minidist.parallel.transfer", "minidist.cluster.worker_process"]
+)
 
 
 def run_worker(arguments, environment, folder):
@@ -20,15 +22,15 @@ def run_worker(arguments, environment, folder):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
-    sys.argv = [process.__file__, *arguments]
-    process.main(*arguments)
+    sys.argv = [worker_process.__file__, *arguments]
+    worker_process.main(*arguments)
 
 
 class ForkedWorker:
     """As much of `subprocess.Popen` as the launcher uses."""
 
     def __init__(self, command, env, **how):
-        arguments = command[command.index(process.__name__) + 1 :]
+        arguments = command[command.index(worker_process.__name__) + 1 :]
         self._process = CONTEXT.Process(target=run_worker, args=(arguments, env, os.getcwd()))
         self._process.start()
         self.kill, self.wait = self._process.kill, self._process.join

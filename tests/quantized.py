@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 from minidist import SamplingParams
+from minidist.common.options import EngineOptions
 from minidist.model.loading.checkpoint import Checkpoint
 from minidist.model.loading.files import ModelFiles
 from minidist.model.resolve import resolve
-from minidist.options import EngineOptions
 from tests.tiny import greedy, prompts, reference_logprobs
 
 ROOT = Path(__file__).parent / "model" / "quantized"

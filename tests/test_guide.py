@@ -16,7 +16,7 @@ import course.__main__
 import minidist.cli
 from benchmarks import step_profile
 from course.stages import STAGES
-from minidist import plugins
+from minidist.common import plugins
 from minidist.tools import search
 from tests import tiny
 from tests.processes import ROOT

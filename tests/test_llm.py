@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from minidist import LLM, EngineError, SamplingParams
+from minidist.common.plugins import SCHEDULING_POLICIES, Policy
 from minidist.engine.observer import Observer
-from minidist.plugins import SCHEDULING_POLICIES, Policy
 from tests import tiny
 from tests.processes import ROOT, python, wait_until
 from tests.tiny import assert_idle, assert_matches, greedy, prompts, seeded, tokens

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from minidist import LLM
-from minidist.options import DEFAULT_MODEL
+from minidist.common.options import DEFAULT_MODEL
 from tests.processes import ROOT, python
 from tests.tiny import assert_matches, greedy, reference_logprobs
 

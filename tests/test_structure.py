@@ -9,13 +9,12 @@ import pytest
 from tests.processes import ROOT, python
 
 LEVELS = [
-    {"__main__", "__init__"},
     {"cli"},
     {"tools"},
     {"batch"},
     {"serving"},
     {"llm"},
-    {"trace", "weight_updates"},
+    {"trace"},
     {"text"},
     {"engine"},
     {"cluster"},
@@ -24,22 +23,25 @@ LEVELS = [
     {"parallel"},
     {"ops"},
     {"platform"},
-]  # Below them all lies plain data: the other top-level modules, and the three that ELSEWHERE calls so.
-ELSEWHERE = dict.fromkeys(["minidist.model.spec", "minidist.engine.plans", "minidist.engine.sequence"], "data")
-ELSEWHERE |= {"minidist.worker.__main__": "__main__", "minidist.tools.trace": "trace"}
-NO_TORCH = ["cli", "batch", "serving", "llm", "text", "trace", "engine", "data"]
+    {"common"},
+]
+NO_TORCH = ["cli", "batch", "serving", "llm", "text", "trace", "engine", "common"]
 
 
 def part(module):
-    return ELSEWHERE.get(module) or module.split(".")[1]
+    return module.split(".")[1]
 
 
 def level(module):
-    return next((number for number, names in enumerate(LEVELS) if part(module) in names), len(LEVELS))
+    (number,) = (number for number, names in enumerate(LEVELS) if part(module) in names)
+    return number
 
 
 def imports():
+    """What runs on import. A `__main__.py` is a program that nothing imports, and the top `__init__.py` is the API."""
     for file in (ROOT / "minidist").rglob("*.py"):
+        if file.name == "__main__.py" or file == ROOT / "minidist/__init__.py":
+            continue
         module = ".".join(file.relative_to(ROOT).with_suffix("").parts)
         at_run_time = re.sub(r"\nif TYPE_CHECKING:\n(    .*\n)+", "", file.read_text())
         for node in ast.walk(ast.parse(at_run_time)):
@@ -52,11 +54,12 @@ def imports():
 def test_imports_point_down():
     ours = [(a, b) for a, b in imports() if b.startswith("minidist.") and part(a) != part(b)]
     assert len(ours) > 100
-    assert [(a, b) for a, b in ours if level(b) <= level(a) and level(b) < len(LEVELS)] == []
+    assert [(a, b) for a, b in ours if level(b) <= level(a)] == []
 
 
 def test_those_who_decide_import_no_torch_and_the_scheduler_no_clock():
-    assert [(a, b) for a, b in imports() if part(a) in NO_TORCH and b.split(".")[0] == "torch"] == []
+    with_torch = {a for a, b in imports() if part(a) in NO_TORCH and b.split(".")[0] == "torch"}
+    assert with_torch <= {"minidist.engine.weight_updates"}  # It is handed a trainer's tensors.
     assert [
         (a, b)
         for a, b in imports()
@@ -65,7 +68,7 @@ def test_those_who_decide_import_no_torch_and_the_scheduler_no_clock():
 
 
 def test_ops_see_no_requests_and_the_tools_nothing_behind_the_handle():
-    requests = ("minidist.engine.plans", "minidist.sampling_params")
+    requests = ("minidist.common.plans", "minidist.common.sampling_params")
     assert [(a, b) for a, b in imports() if part(a) == "ops" and b in requests] == []
     tools = [file for room in ("batch", "serving", "tools") for file in (ROOT / "minidist" / room).glob("*.py")]
     assert [file.name for file in tools if re.search(r"llm\._|\._engine\b", file.read_text())] == []

@@ -7,14 +7,14 @@ from array import array
 from string import ascii_uppercase
 
 from minidist import SamplingParams
+from minidist.common.options import EngineOptions
+from minidist.common.outputs import Stats
+from minidist.common.plans import ChunkResult, PoolSize, Sampled
+from minidist.common.sequence import Sequence
+from minidist.common.spec import CacheKind
 from minidist.engine.observer import Observer, Observers
-from minidist.engine.plans import ChunkResult, PoolSize, Sampled
 from minidist.engine.scheduler import Scheduler
-from minidist.engine.sequence import Sequence
 from minidist.kv.cache import KVCache
-from minidist.model.spec import CacheKind
-from minidist.options import EngineOptions
-from minidist.outputs import Stats
 
 BLOCK_SIZE = 4
 DOT = Sampled(ord("."), None, None)  # Our "model" always answers with a dot.

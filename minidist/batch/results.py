@@ -21,9 +21,9 @@ from typing import BinaryIO
 from tqdm import tqdm
 
 from minidist.batch.settings import Contexts, Migration
-from minidist.batch.tasks import Json, Task, database
-from minidist.errors import InvalidArgument
-from minidist.validation import check_writable
+from minidist.batch.tasks import Task, database
+from minidist.common.errors import InvalidArgument
+from minidist.common.validation import Json, check_writable
 
 log = logging.getLogger(__name__)
 LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # To some readers.

@@ -16,8 +16,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from minidist.errors import InvalidArgument
-from minidist.validation import MAX_BYTES, TOO_LARGE, parse_json
+from minidist.common.errors import InvalidArgument
+from minidist.common.validation import MAX_BYTES, TOO_LARGE, parse_json
 
 log = logging.getLogger(__name__)
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")

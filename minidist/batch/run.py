@@ -18,16 +18,16 @@ from typing import NamedTuple, TextIO, cast
 from minidist.batch.results import ResultFile, ResultStream
 from minidist.batch.rows import Row, read_rows
 from minidist.batch.settings import Migration, contexts_for, engine_identity, flags_digest, model_digest
-from minidist.batch.tasks import Json, Occurrences, Task, TaskMaker, as_chat, digest
-from minidist.errors import InvalidArgument
-from minidist.flags import add_declared, add_engine_flags, given, text
+from minidist.batch.tasks import Occurrences, Task, TaskMaker, as_chat, digest
+from minidist.common.errors import InvalidArgument
+from minidist.common.flags import add_declared, add_engine_flags, given, text
+from minidist.common.options import EngineOptions
+from minidist.common.outputs import CompletionOutput, Logprobs, RequestOutput
+from minidist.common.sampling_params import SamplingParams
+from minidist.common.validation import Json, declared
 from minidist.llm import LLM
-from minidist.options import EngineOptions
-from minidist.outputs import CompletionOutput, Logprobs, RequestOutput
 from minidist.platform.logs import BackgroundStream, Progress
-from minidist.sampling_params import SamplingParams
 from minidist.text.request import Request
-from minidist.validation import declared
 
 log = logging.getLogger(__name__)
 Results = ResultFile | ResultStream

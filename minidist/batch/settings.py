@@ -16,15 +16,16 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
-from minidist.batch.tasks import COMPLETION_TOKENS, Json, Task, digest
-from minidist.errors import InvalidArgument
-from minidist.flags import given
+from minidist.batch.tasks import COMPLETION_TOKENS, Task, digest
+from minidist.common.errors import InvalidArgument
+from minidist.common.flags import given
+from minidist.common.options import EngineOptions
+from minidist.common.plugins import load_plugins
+from minidist.common.sampling_params import SamplingParams
+from minidist.common.validation import Json
 from minidist.llm import LLM
 from minidist.model.loading.files import ADAPTER_CONFIG, read_json
 from minidist.model.resolve import resolve
-from minidist.options import EngineOptions
-from minidist.plugins import load_plugins
-from minidist.sampling_params import SamplingParams
 from minidist.text.chat.template import read_template
 from minidist.text.request import Request
 

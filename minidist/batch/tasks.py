@@ -13,13 +13,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from minidist.batch.rows import Row, find_column, listed, no_such_column
-from minidist.errors import InvalidArgument
-from minidist.sampling_params import SamplingParams
-from minidist.validation import declared, parse_json
+from minidist.common.errors import InvalidArgument
+from minidist.common.sampling_params import SamplingParams
+from minidist.common.validation import Json, declared, parse_json
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-Json = dict[str, Any]
 OPTIONS = list(declared(SamplingParams))
 CHAT_FIELDS = ["tools", "tool_choice", "chat_template_kwargs"]
 FIELDS = ["id", "prompt", "messages", *CHAT_FIELDS, *OPTIONS]

@@ -17,7 +17,8 @@ from minidist.cluster.launcher import Launcher
 from minidist.cluster.link import Link
 from minidist.cluster.replica import RankProcess, Replica, Slot, place
 from minidist.cluster.wire import Failure, PlanEncoder
-from minidist.engine.plans import (
+from minidist.common.errors import EngineError, InvalidArgument
+from minidist.common.plans import (
     Assignment,
     Inbox,
     LoadWeights,
@@ -31,7 +32,6 @@ from minidist.engine.plans import (
     UpdateWeights,
     WeightsLoaded,
 )
-from minidist.errors import EngineError, InvalidArgument
 from minidist.model.loading.files import ModelFiles
 from minidist.platform.heartbeat import Heartbeat
 from minidist.platform.logs import background_logger

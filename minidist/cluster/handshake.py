@@ -12,9 +12,9 @@ from multiprocessing import AuthenticationError
 from typing import Any, NamedTuple
 
 from minidist.cluster.link import Link, cluster_key
-from minidist.errors import InvalidArgument
+from minidist.common.errors import InvalidArgument
+from minidist.common.options import EngineOptions, parse_address
 from minidist.model.loading.files import ModelFiles
-from minidist.options import EngineOptions, parse_address
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from minidist.cluster.link import KEY_VARIABLE
 
 class Launcher:
     def __init__(self, host: str, port: int, key: str, model: str) -> None:
-        self._command = [sys.executable, "-P", "-m", "minidist.cluster.process", host, str(port), model]
+        self._command = [sys.executable, "-P", "-m", "minidist.cluster.worker_process", host, str(port), model]
         # The child must find the same modules as we do, plugins included.
         self._environment = os.environ | {
             KEY_VARIABLE: key,

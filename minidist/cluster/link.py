@@ -11,8 +11,8 @@ from collections.abc import Callable
 from multiprocessing import AuthenticationError, connection
 from typing import Any
 
-from minidist.errors import InvalidArgument
-from minidist.version import VERSION
+from minidist.common.errors import InvalidArgument
+from minidist.common.version import VERSION
 
 KEY_VARIABLE = "MINIDIST_CLUSTER_KEY"
 HANDSHAKE_TIMEOUT = 10.0

@@ -8,8 +8,8 @@ from minidist.cluster.handshake import Launch
 from minidist.cluster.launcher import Launcher
 from minidist.cluster.link import Link
 from minidist.cluster.wire import PlanEncoder
-from minidist.engine.plans import Rank, StepPlan
-from minidist.options import ReplicaLayout
+from minidist.common.options import ReplicaLayout
+from minidist.common.plans import Rank, StepPlan
 from minidist.platform.heartbeat import Heartbeat
 
 # While starting, importing torch can silence a rank, and one read from a slow disk can stall it.

@@ -16,9 +16,9 @@ from multiprocessing import AuthenticationError
 from minidist.cluster.handshake import Dismiss, Join, Launch, Welcome
 from minidist.cluster.launcher import Launcher
 from minidist.cluster.link import Link, cluster_key
-from minidist.errors import EngineError, InvalidArgument
+from minidist.common.errors import EngineError, InvalidArgument
+from minidist.common.options import parse_address
 from minidist.model.loading.files import find_model
-from minidist.options import parse_address
 from minidist.platform.logs import show_logs
 
 log = logging.getLogger("minidist.worker")

@@ -8,7 +8,7 @@ from array import array
 from collections import ChainMap
 from typing import Any, NamedTuple
 
-from minidist.engine.plans import Chunk, Copy, StepPlan
+from minidist.common.plans import Chunk, Copy, StepPlan
 
 
 class Failure(NamedTuple):

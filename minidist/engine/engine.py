@@ -9,13 +9,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Literal, Protocol
 from weakref import WeakSet
 
+from minidist.common.errors import EngineError
+from minidist.common.options import EngineOptions
+from minidist.common.outputs import ReplicaStats, Stats, WorkerInfo
+from minidist.common.plans import Inbox, Rank, UpdateWeights
+from minidist.common.sequence import Sequence, State
 from minidist.engine.loop import Abort, Loop, Stop, Submit
-from minidist.engine.plans import Inbox, Rank, UpdateWeights
 from minidist.engine.scheduler import Scheduler
-from minidist.engine.sequence import Sequence, State
-from minidist.errors import EngineError
-from minidist.options import EngineOptions
-from minidist.outputs import ReplicaStats, Stats, WorkerInfo
 from minidist.platform.host import release_team
 from minidist.platform.logs import background_logger
 

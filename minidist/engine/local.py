@@ -4,8 +4,8 @@ import os
 import socket
 from typing import Any
 
-from minidist.engine.plans import Assignment, Inbox, Order, Rank, ReplicaUp, StepDone, StepPlan, UpdateWeights
-from minidist.errors import EngineError
+from minidist.common.errors import EngineError
+from minidist.common.plans import Assignment, Inbox, Order, Rank, ReplicaUp, StepDone, StepPlan, UpdateWeights
 from minidist.platform.heartbeat import Heartbeat
 from minidist.platform.host import release_team
 from minidist.worker.reload import Reloader

@@ -8,12 +8,12 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
+from minidist.common.options import EngineOptions
+from minidist.common.plans import Order, PieceDone, ReplicaDown, ReplicaUp, StepDone
+from minidist.common.sequence import Sequence
 from minidist.engine.observer import Observers
-from minidist.engine.plans import Order, PieceDone, ReplicaDown, ReplicaUp, StepDone
 from minidist.engine.router import Router
 from minidist.engine.scheduler import Scheduler, priority_of
-from minidist.engine.sequence import Sequence
-from minidist.options import EngineOptions
 from minidist.parallel.split import Split
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from minidist.engine.sequence import Sequence
+from minidist.common.sequence import Sequence
 
 if TYPE_CHECKING:
     from minidist.engine.scheduler import Scheduler, Step

@@ -6,14 +6,14 @@ simply queued again, and whichever replica gets them computes their KV anew.
 
 from collections import abc
 
+from minidist.common.options import EngineOptions
+from minidist.common.outputs import FinishReason, Stats
+from minidist.common.plans import Rank
+from minidist.common.sequence import Sequence, State
 from minidist.engine.observer import Observers
-from minidist.engine.plans import Rank
 from minidist.engine.scheduler import IN_ORDER, Scheduler
-from minidist.engine.sequence import Sequence, State
 from minidist.engine.speculation import Speculator
 from minidist.kv.cache import KVCache
-from minidist.options import EngineOptions
-from minidist.outputs import FinishReason, Stats
 
 MAX_CRASHES = 3
 AFFINITY = 4  # A replica that has a whole prompt cached is worth a queue that is this many sequences longer.

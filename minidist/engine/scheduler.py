@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
+from minidist.common.options import EngineOptions, Role
+from minidist.common.outputs import FinishReason, Stats
+from minidist.common.plans import Chunk, ChunkResult, Copy, StepPlan, Tables
+from minidist.common.plugins import SCHEDULING_POLICIES
+from minidist.common.sequence import Sequence, State
 from minidist.engine.observer import Observers
-from minidist.engine.plans import Chunk, ChunkResult, Copy, StepPlan, Tables
-from minidist.engine.sequence import Sequence, State
 from minidist.kv.cache import KVCache
-from minidist.options import EngineOptions, Role
-from minidist.outputs import FinishReason, Stats
-from minidist.plugins import SCHEDULING_POLICIES
 
 if TYPE_CHECKING:
     from minidist.engine.speculation import Speculator

@@ -13,12 +13,12 @@ from dataclasses import dataclass, field
 from itertools import cycle, islice
 from weakref import WeakKeyDictionary
 
-from minidist.engine.plans import Chunk, ChunkResult
+from minidist.common.options import SpeculativeConfig
+from minidist.common.outputs import Stats
+from minidist.common.plans import Chunk, ChunkResult
+from minidist.common.sequence import Sequence
 from minidist.engine.scheduler import Step
-from minidist.engine.sequence import Sequence
 from minidist.kv.cache import KVCache
-from minidist.options import SpeculativeConfig
-from minidist.outputs import Stats
 
 # A step takes about as long as reading the weights, and then as long again for every so many tokens.
 TOKENS_PER_READ = {"cpu": 8, "cuda": 128}

@@ -8,16 +8,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from minidist.common.errors import EngineError, InvalidArgument
+from minidist.common.options import EngineOptions, format_size
+from minidist.common.outputs import Stats
+from minidist.common.plans import Assignment, Inbox, PoolSize, Rank
+from minidist.common.sampling_params import SamplingParams
+from minidist.common.sequence import Sequence
 from minidist.engine.engine import Engine
-from minidist.engine.plans import Assignment, Inbox, PoolSize, Rank
-from minidist.engine.sequence import Sequence
-from minidist.errors import EngineError, InvalidArgument
 from minidist.model.resolve import ResolvedModel, resolve_draft
-from minidist.options import EngineOptions, format_size
-from minidist.outputs import Stats
 from minidist.parallel.tensor import Shard
 from minidist.platform.logs import flush, format_table
-from minidist.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from minidist.cluster.cluster import Cluster

@@ -5,8 +5,8 @@ A block is in one of three states: *held* by sequences, *cached* (free, but stil
 
 from collections import OrderedDict
 
-from minidist.engine.plans import Copy, PoolSize
-from minidist.engine.sequence import Sequence
+from minidist.common.plans import Copy, PoolSize
+from minidist.common.sequence import Sequence
 
 
 class BlockPool:

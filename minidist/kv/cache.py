@@ -10,8 +10,8 @@ models have one group, of full attention, and `BlockCache` is all of it. `KVCach
 import math
 from collections import abc
 
-from minidist.engine.plans import Copy, PoolSize, Tables
-from minidist.engine.sequence import Sequence
+from minidist.common.plans import Copy, PoolSize, Tables
+from minidist.common.sequence import Sequence
 from minidist.kv.blocks import TwoPools
 from minidist.kv.states import StateCache
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 
 import torch
 
-from minidist.engine.plans import Assignment
-from minidist.errors import InvalidArgument
+from minidist.common.errors import InvalidArgument
+from minidist.common.options import format_size, parse_size
+from minidist.common.plans import Assignment
+from minidist.common.spec import CacheKind
 from minidist.kv.pool import BATCH_BYTES
-from minidist.model.spec import CacheKind
 from minidist.ops.attention.gathering import GATHER_BYTES
-from minidist.options import format_size, parse_size
 from minidist.platform.devices import release_cached_memory
 from minidist.platform.host import host_memory
 

@@ -8,7 +8,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from minidist.engine.plans import Copy
+from minidist.common.plans import Copy
 from minidist.platform.devices import upload
 
 BATCH_BYTES = 64 * 2**20  # Copies go in batches of this size, which bounds their staging memory.

@@ -8,8 +8,8 @@ moment, into a *snapshot* that nobody writes. Snapshots are large, so only a few
 import math
 import operator
 
-from minidist.engine.plans import Copy
-from minidist.engine.sequence import Sequence
+from minidist.common.plans import Copy
+from minidist.common.sequence import Sequence
 from minidist.kv.blocks import TwoPools
 
 # A chat template rewrites a prompt's last few tokens at the next turn, so a snapshot must lie before them.

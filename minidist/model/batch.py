@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from minidist.engine.plans import Chunk
-from minidist.model.spec import CacheKind
+from minidist.common.plans import Chunk
+from minidist.common.spec import CacheKind
 from minidist.ops.attention.reference import Geometry, PagedAttention, Span
 from minidist.ops.recurrence import Recurrence
 from minidist.ops.rope import Rope

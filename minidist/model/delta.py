@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from minidist.common.spec import DeltaSpec
 from minidist.model.batch import Batch
 from minidist.model.decoder import Op
-from minidist.model.spec import DeltaSpec
 from minidist.ops.delta_rule import DeltaRule
 
 

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from minidist.errors import InvalidArgument
-from minidist.model.spec import DeltaSpec, ExpertsSpec, ModelSpec, WeightNames
+from minidist.common.errors import InvalidArgument
+from minidist.common.plugins import ARCHITECTURES
+from minidist.common.spec import DeltaSpec, ExpertsSpec, ModelSpec, WeightNames
+from minidist.common.validation import Json
 from minidist.model.support import (
     TRY_TRANSFORMERS,
     check_fields_honoured,
@@ -15,12 +17,9 @@ from minidist.model.support import (
     limit_context,
     unsupported,
 )
-from minidist.plugins import ARCHITECTURES
-
-Config = dict[str, Any]
 
 
-def llama(config: Config) -> ModelSpec:
+def llama(config: Json) -> ModelSpec:
     heads, rope = config["num_attention_heads"], _rope(config)
     stretched = rope["original_max_position_embeddings"] * rope["factor"] if rope["rope_type"] == "yarn" else 0
     return ModelSpec(
@@ -42,21 +41,21 @@ def llama(config: Config) -> ModelSpec:
     )
 
 
-def mistral(config: Config) -> ModelSpec:
+def mistral(config: Json) -> ModelSpec:
     windows = _windows(config, config.get("layer_types"))
     return replace(llama(config), windows=windows, qkv_bias=False, out_bias=False, mlp_bias=False)
 
 
-def qwen2(config: Config) -> ModelSpec:
+def qwen2(config: Json) -> ModelSpec:
     return replace(mistral(config), qkv_bias=True)
 
 
-def qwen3(config: Config) -> ModelSpec:
+def qwen3(config: Json) -> ModelSpec:
     bias = config.get("attention_bias", False)
     return replace(mistral(config), qk_norm=True, qkv_bias=bias, out_bias=bias)
 
 
-def granite(config: Config) -> ModelSpec:
+def granite(config: Json) -> ModelSpec:
     return replace(
         llama(config),
         embedding_scale=config["embedding_multiplier"],
@@ -66,18 +65,18 @@ def granite(config: Config) -> ModelSpec:
     )
 
 
-def smollm3(config: Config) -> ModelSpec:
+def smollm3(config: Json) -> ModelSpec:
     spec = llama(config)
     ropes = tuple(spec.rope if rotates else None for rotates in config["no_rope_layers"])  # Despite the field's name.
     return replace(spec, ropes=ropes, windows=_windows(config, config["layer_types"]))
 
 
-def phi3(config: Config) -> ModelSpec:
+def phi3(config: Json) -> ModelSpec:
     names = WeightNames(qkv=("self_attn.qkv_proj",), gate_up="gate_up_proj")
     return replace(mistral(config), windows=_windows(config), names=names)
 
 
-def gemma3(config: Config) -> ModelSpec:
+def gemma3(config: Json) -> ModelSpec:
     ropes = tuple(_rope(config, config["rope_parameters"][kind]) for kind in config["layer_types"])
     return replace(
         llama(config),
@@ -95,7 +94,7 @@ def gemma3(config: Config) -> ModelSpec:
     )
 
 
-def mixtral(config: Config) -> ModelSpec:
+def mixtral(config: Json) -> ModelSpec:
     experts = ExpertsSpec(
         count=config["num_local_experts"],
         active=config["num_experts_per_tok"],
@@ -106,16 +105,16 @@ def mixtral(config: Config) -> ModelSpec:
     return replace(mistral(config), windows=_windows(config), experts=experts, names=names)
 
 
-def qwen2_moe(config: Config) -> ModelSpec:
+def qwen2_moe(config: Json) -> ModelSpec:
     experts = _qwen_experts(config, config["shared_expert_intermediate_size"])
     return replace(mistral(config), qkv_bias=config.get("qkv_bias", True), experts=experts)
 
 
-def qwen3_moe(config: Config) -> ModelSpec:
+def qwen3_moe(config: Json) -> ModelSpec:
     return replace(qwen3(config), windows=_windows(config), experts=_qwen_experts(config, shared_width=0))
 
 
-def qwen3_5(config: Config) -> ModelSpec:
+def qwen3_5(config: Json) -> ModelSpec:
     kinds = config["layer_types"]
     check_layer_kinds(kinds, ("full_attention", "linear_attention"))
     if config["hidden_act"] != "silu":
@@ -133,12 +132,12 @@ def qwen3_5(config: Config) -> ModelSpec:
     return replace(spec, delta=delta if delta.layers else None)
 
 
-def qwen3_5_moe(config: Config) -> ModelSpec:
+def qwen3_5_moe(config: Json) -> ModelSpec:
     experts = _qwen_experts(config, config["shared_expert_intermediate_size"])
     return replace(qwen3_5(config | {"intermediate_size": 0}), experts=experts)
 
 
-def _qwen_experts(config: Config, shared_width: int) -> ExpertsSpec:
+def _qwen_experts(config: Json, shared_width: int) -> ExpertsSpec:
     step = config.get("decoder_sparse_step", 1)
     return ExpertsSpec(
         count=config.get("num_experts") or config["num_local_experts"],
@@ -150,7 +149,7 @@ def _qwen_experts(config: Config, shared_width: int) -> ExpertsSpec:
     )
 
 
-def gpt2(config: Config) -> ModelSpec:
+def gpt2(config: Json) -> ModelSpec:
     return ModelSpec(
         vocab_size=config["vocab_size"],
         hidden_size=config["n_embd"],
@@ -186,7 +185,7 @@ def gpt2(config: Config) -> ModelSpec:
     )
 
 
-def opt(config: Config) -> ModelSpec:
+def opt(config: Json) -> ModelSpec:
     hidden, heads = config["hidden_size"], config["num_attention_heads"]
     return ModelSpec(
         vocab_size=config["vocab_size"],
@@ -254,7 +253,7 @@ WRAPPED_NAMES = (
 NOT_TEXT = ("vision_tower.", "multi_modal_projector.", "visual.")
 
 
-def family(config: Config) -> Callable[[Config], ModelSpec] | None:
+def family(config: Json) -> Callable[[Json], ModelSpec] | None:
     """A plugin's goes by the class that the config lists. Ours go by the model type, as transformers' classes do."""
     listed = config.get("architectures") or []
     registered = next((ARCHITECTURES[name] for name in listed if name in ARCHITECTURES), None)
@@ -267,7 +266,7 @@ def family(config: Config) -> Callable[[Config], ModelSpec] | None:
     return ARCHITECTURES[FAMILIES[kind][0]] if kind in FAMILIES else None
 
 
-def describe(config: Config) -> ModelSpec:
+def describe(config: Json) -> ModelSpec:
     """The spec for a config, or an error that names what is not supported."""
     read = family(config)
     if read is None:
@@ -292,7 +291,7 @@ def _is_ours(read: object) -> bool:
     return any(read is ours for _, ours in FAMILIES.values())
 
 
-def _rope(config: Config, settings: Config | None = None) -> dict[str, Any]:
+def _rope(config: Json, settings: Json | None = None) -> dict[str, Any]:
     """`rope_parameters` in full, also from the older spellings."""
     rope = {"rope_theta": config.get("rope_theta", 10000.0)}
     rope["partial_rotary_factor"] = config.get("partial_rotary_factor") or 1.0
@@ -303,7 +302,7 @@ def _rope(config: Config, settings: Config | None = None) -> dict[str, Any]:
     return rope
 
 
-def _windows(config: Config, kinds: list[str] | None = None) -> tuple[int | None, ...]:
+def _windows(config: Json, kinds: list[str] | None = None) -> tuple[int | None, ...]:
     """Each layer's window. Unless their kinds are given, every layer slides."""
     window = config.get("sliding_window") or None  # A window that is off may be None or 0.
     kinds = kinds or ["sliding_attention"] * config["num_hidden_layers"]

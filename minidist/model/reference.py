@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig
 from transformers.utils import logging as transformers_logging
 
-from minidist.errors import InvalidArgument
+from minidist.common.errors import InvalidArgument
 from minidist.model.loading.files import ModelFiles
 
 # Rounding alone moves some models a long way. transformers' two attentions show how far: allow this many times that.

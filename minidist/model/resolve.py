@@ -4,18 +4,17 @@ import json
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from minidist.errors import InvalidArgument
+from minidist.common.errors import InvalidArgument
+from minidist.common.options import EngineOptions
+from minidist.common.spec import ModelSpec
+from minidist.common.validation import Json
 from minidist.model.families import describe, family
 from minidist.model.loading.files import ModelFiles, find_folder, find_model, read_json
 from minidist.model.loading.quantization_config import check_quantization
-from minidist.model.spec import ModelSpec
-from minidist.options import EngineOptions
 from minidist.parallel.tensor import check_layout
 
 log = logging.getLogger(__name__)
-Config = dict[str, Any]
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model*", "tekken.json", "vocab.json", "vocab.txt", "spiece.model")
 
 # Fields of adapter_config.json that the merge honours, that its tensors show, or that mattered only in training.
@@ -35,7 +34,7 @@ class ResolvedModel:
     options: EngineOptions
     files: ModelFiles
     tokenizer_folder: Path
-    config: Config
+    config: Json
     spec: ModelSpec
 
 
@@ -87,7 +86,7 @@ def resolve_draft(model: ResolvedModel, options: EngineOptions) -> ResolvedModel
     return draft
 
 
-def read_config(folder: Path) -> Config:
+def read_config(folder: Path) -> Json:
     """config.json, with transformers' defaults filled in where it knows the model type.
 
     The fields of a multimodal model's text part are also at the top. "auto_classes" has the names of the classes that
@@ -103,7 +102,7 @@ def read_config(folder: Path) -> Config:
     if not (with_head := [table[kind] for table in tables if kind in table]):
         return raw
     try:
-        config: Config = CONFIG_MAPPING[kind].from_pretrained(folder).to_dict()
+        config: Json = CONFIG_MAPPING[kind].from_pretrained(folder).to_dict()
     except Exception as error:
         raise InvalidArgument(f"{file} is not a valid {kind} config: {error}", "model") from None
     config |= {key: value for key, value in (config.get("text_config") or {}).items() if config.get(key) is None}
@@ -115,7 +114,7 @@ def has_tokenizer(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES)
 
 
-def _has_head(files: ModelFiles, config: Config, spec: ModelSpec) -> bool:
+def _has_head(files: ModelFiles, config: Json, spec: ModelSpec) -> bool:
     """False for a model that was saved without one, and has no tied embedding to take its place."""
     stored, names = files.tensor_names(), spec.names
     if spec.tied_embeddings or any(names.canonical(key).startswith(names.head + ".") for key in stored):
@@ -173,7 +172,7 @@ def _tokenizer_folder(name: str, files: ModelFiles, options: EngineOptions) -> P
     return named
 
 
-def _check_adapter(files: ModelFiles, base: Config) -> None:
+def _check_adapter(files: ModelFiles, base: Json) -> None:
     """Accept plain LoRA. A setting that we do not know is refused if it is on, since peft keeps adding variants."""
     advice = "Merge it with peft's merge_and_unload(), and load the result."
     adapter = files.adapter_config or {}

@@ -1,22 +1,20 @@
 """The frequencies of rotary positions. A longer context is reached by slowing some down; the kinds differ in which."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from minidist.common.validation import Json
 from minidist.ops.rope import Rope
 
-Settings = dict[str, Any]  # transformers' `rope_parameters`
 
-
-def rotated_channels(settings: Settings, head_dim: int) -> int:
+def rotated_channels(settings: Json, head_dim: int) -> int:
     return int(head_dim * (settings.get("partial_rotary_factor") or 1))
 
 
-def make_rope(settings: Settings, head_dim: int, device: torch.device) -> Rope:
+def make_rope(settings: Json, head_dim: int, device: torch.device) -> Rope:
     dim = rotated_channels(settings, head_dim)
     frequencies = 1 / settings["rope_theta"] ** (torch.arange(0, dim, 2).float() / dim)
     frequencies, magnitude = SCALINGS[settings["rope_type"]](frequencies, settings)
@@ -25,22 +23,22 @@ def make_rope(settings: Settings, head_dim: int, device: torch.device) -> Rope:
     return Rope(F.pad(frequencies, unrotated).to(device), F.pad(magnitudes, unrotated, value=1).to(device))
 
 
-def _default(frequencies: Tensor, settings: Settings) -> tuple[Tensor, float]:
+def _default(frequencies: Tensor, settings: Json) -> tuple[Tensor, float]:
     return frequencies, 1.0
 
 
-def _linear(frequencies: Tensor, settings: Settings) -> tuple[Tensor, float]:
+def _linear(frequencies: Tensor, settings: Json) -> tuple[Tensor, float]:
     return frequencies / settings["factor"], 1.0
 
 
-def _llama3(frequencies: Tensor, settings: Settings) -> tuple[Tensor, float]:
+def _llama3(frequencies: Tensor, settings: Json) -> tuple[Tensor, float]:
     """Slow the pairs that make few turns in the original context."""
     turns = frequencies * settings["original_max_position_embeddings"] / (2 * math.pi)
     slowed = 1 - _ramp(turns, settings["low_freq_factor"], settings["high_freq_factor"])
     return torch.lerp(frequencies, frequencies / settings["factor"], slowed), 1.0
 
 
-def _yarn(frequencies: Tensor, settings: Settings) -> tuple[Tensor, float]:
+def _yarn(frequencies: Tensor, settings: Json) -> tuple[Tensor, float]:
     """Much the same, and attention is made sharper."""
     dim, factor = 2 * len(frequencies), settings["factor"]
 
@@ -60,7 +58,7 @@ def _yarn(frequencies: Tensor, settings: Settings) -> tuple[Tensor, float]:
     return torch.lerp(frequencies, frequencies / factor, slowed), magnitude
 
 
-def _longrope(frequencies: Tensor, settings: Settings) -> tuple[Tensor, float]:
+def _longrope(frequencies: Tensor, settings: Json) -> tuple[Tensor, float]:
     """Each pair has a factor of its own. These are the ones for the original context, to which we keep."""
     stretch = math.log(max(settings["factor"], 1)) / math.log(settings["original_max_position_embeddings"])
     magnitude = settings.get("attention_factor") or math.sqrt(1 + stretch)

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
-from minidist.errors import InvalidArgument
-from minidist.model.spec import ModelSpec
+from minidist.common.errors import InvalidArgument
+from minidist.common.spec import ModelSpec
+from minidist.common.validation import Json
 
-Config = dict[str, Any]
 ROPE_KINDS = ("default", "linear", "llama3", "longrope", "yarn")
 ACTIVATIONS = ("silu", "relu", "gelu", "gelu_new", "gelu_pytorch_tanh")
 TRY_TRANSFORMERS = "model_impl='transformers' may run it."
@@ -37,7 +37,7 @@ ARITHMETIC: dict[str, tuple[Any, str | None]] = {
 }
 
 
-def check_fields_honoured(config: Config, spec: ModelSpec) -> None:
+def check_fields_honoured(config: Json, spec: ModelSpec) -> None:
     for name, (neutral, setting) in ARITHMETIC.items():
         honoured = setting and getattr(spec, setting) != getattr(ModelSpec, setting)
         if config.get(name) not in (None, neutral) and not honoured:
@@ -66,7 +66,7 @@ def check_layer_kinds(kinds: Iterable[str], supported: Collection[str]) -> None:
             raise unsupported("kind of layer", kind, supported, "Run it with transformers itself.")
 
 
-def limit_context(spec: ModelSpec, ropes: Iterable[Config | None]) -> ModelSpec:
+def limit_context(spec: ModelSpec, ropes: Iterable[Json | None]) -> ModelSpec:
     """LongRoPE changes its frequencies when a sequence outgrows the original context, so we stop there."""
     for rope in ropes:
         if rope and rope.get("rope_type") == "longrope":

@@ -13,9 +13,10 @@ from torch import Tensor
 from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
 
-from minidist.errors import InvalidArgument
+from minidist.common.errors import InvalidArgument
+from minidist.common.options import EngineOptions
+from minidist.common.spec import CacheKind, ModelSpec, Traced, WeightNames
 from minidist.model.reference import quietly
-from minidist.model.spec import CacheKind, ModelSpec, Traced, WeightNames
 from minidist.model.support import check_layer_kinds, limit_context
 from minidist.model.transformers_model import (
     NAME,
@@ -28,7 +29,6 @@ from minidist.model.transformers_model import (
     text_only_class,
 )
 from minidist.ops.attention.reference import visible
-from minidist.options import EngineOptions
 
 # Arguments of attention that we honour, or that change nothing. The window is read from the mask.
 KNOWN_ARGUMENTS = {"scaling", "dropout", "sliding_window", "is_causal", "position_ids", "cache_position", "use_cache"}

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from minidist.engine.plans import ChunkResult
+from minidist.common.plans import ChunkResult
 from minidist.parallel.groups import Group
 
 if TYPE_CHECKING:

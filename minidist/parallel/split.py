@@ -22,8 +22,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from minidist.engine.plans import CancelTransfer, Order, Piece, Tables, Transfer
-from minidist.engine.sequence import RemoteKV, Sequence, State
+from minidist.common.plans import CancelTransfer, Order, Piece, Tables, Transfer
+from minidist.common.sequence import RemoteKV, Sequence, State
 from minidist.parallel.tensor import Shard
 from minidist.platform.logs import background_logger
 

@@ -17,9 +17,9 @@ first rank gathers the logits.
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from minidist.errors import InvalidArgument
-from minidist.model.spec import CacheKind, ModelSpec
-from minidist.options import ReplicaLayout
+from minidist.common.errors import InvalidArgument
+from minidist.common.options import ReplicaLayout
+from minidist.common.spec import CacheKind, ModelSpec
 
 
 class Cut(NamedTuple):

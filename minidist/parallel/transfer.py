@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from minidist.engine.plans import Assignment, Piece, PieceDone, Transfer
+from minidist.common.plans import Assignment, Piece, PieceDone, Transfer
 from minidist.parallel.groups import Group, Rendezvous
 
 if TYPE_CHECKING:

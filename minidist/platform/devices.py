@@ -7,7 +7,7 @@ import re
 import torch
 from torch import Tensor
 
-from minidist.errors import InvalidArgument
+from minidist.common.errors import InvalidArgument
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from minidist.errors import EngineError
+from minidist.common.errors import EngineError
 
 
 @dataclass

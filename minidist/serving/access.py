@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from flask import Flask, request
 from flask_cors import CORS
 
+from minidist.common.validation import refuse
 from minidist.serving.wire import ApiError
-from minidist.validation import refuse
 
 HOST = re.compile(r"(?:\[(?P<address>[0-9a-f:.]+)\]|(?P<name>[\w.*-]+?)\.?)(?::\d*)?")
 

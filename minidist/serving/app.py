@@ -13,7 +13,9 @@ from typing import Any, TypeVar
 from flask import Flask, Response, g, jsonify, request
 from werkzeug.exceptions import HTTPException
 
-from minidist.errors import InvalidArgument
+from minidist.common.errors import InvalidArgument
+from minidist.common.validation import MAX_BYTES, TOO_LARGE, Json, parse_json
+from minidist.common.version import VERSION
 from minidist.llm import LLM
 from minidist.serving.access import Access
 from minidist.serving.bodies import MAX_TOKENIZE_CHARACTERS, Body, DetokenizeBody, TokenizeBody
@@ -22,9 +24,7 @@ from minidist.serving.metrics import Metrics
 from minidist.serving.openapi import Route, describe_api
 from minidist.serving.responses import ResponsesCall
 from minidist.serving.traffic import SMALL_BODY, Slot, Traffic, events, whole
-from minidist.serving.wire import WRITE_SIZE, ApiError, Json, json_pieces, writes
-from minidist.validation import MAX_BYTES, TOO_LARGE, parse_json
-from minidist.version import VERSION
+from minidist.serving.wire import WRITE_SIZE, ApiError, json_pieces, writes
 
 log = logging.getLogger(__name__)
 PAGE_POLICY = (

@@ -3,13 +3,13 @@
 import json
 from collections.abc import Callable
 
-from minidist.errors import InvalidArgument
+from minidist.common.errors import InvalidArgument
+from minidist.common.validation import Json, check_names
 from minidist.llm import LLM
 from minidist.serving.calls import Call, ChatCall, CompletionCall, EmbeddingCall, served_name
 from minidist.serving.responses import ResponsesCall
-from minidist.serving.wire import ApiError, Json, json_pieces
+from minidist.serving.wire import ApiError, json_pieces
 from minidist.text.request import Request
-from minidist.validation import check_names
 
 CALLS = {kind.path: kind for kind in (CompletionCall, ChatCall, ResponsesCall, EmbeddingCall)}
 

@@ -9,10 +9,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, create_model, field_validator
 
-from minidist.errors import InvalidArgument
-from minidist.sampling_params import MAX_GRAMMAR_BYTES, MAX_LOGPROBS, SamplingParams
-from minidist.text.chat.messages import Conversation, Json, Message, Part
-from minidist.validation import declared
+from minidist.common.errors import InvalidArgument
+from minidist.common.sampling_params import MAX_GRAMMAR_BYTES, MAX_LOGPROBS, SamplingParams
+from minidist.common.validation import Json, declared
+from minidist.text.chat.messages import Conversation, Message, Part
 
 MAX_PROMPTS = 2048
 MAX_MESSAGES = 10_000

@@ -9,12 +9,13 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import Any, ClassVar
 
-from minidist.errors import InvalidArgument
+from minidist.common.errors import InvalidArgument
+from minidist.common.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
+from minidist.common.sampling_params import SamplingParams
+from minidist.common.validation import Json
 from minidist.llm import LLM
-from minidist.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
-from minidist.sampling_params import SamplingParams
 from minidist.serving.bodies import SAMPLING_FIELDS, Body, ChatBody, CompletionBody, EmbeddingBody
-from minidist.serving.wire import ApiError, Json, event_pieces
+from minidist.serving.wire import ApiError, event_pieces
 from minidist.text.chat.reply import custom_input
 from minidist.text.detokenizer import echo
 from minidist.text.request import Request

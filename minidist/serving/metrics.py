@@ -7,8 +7,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, H
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from minidist.common.sequence import Sequence
 from minidist.engine.observer import Observer
-from minidist.engine.sequence import Sequence
 from minidist.llm import LLM
 
 BUCKETS = [float(f"{digit}e{power}") for power in range(-3, 3) for digit in (1, 2, 5)]

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from pydantic.json_schema import models_json_schema
 
+from minidist.common.validation import MAX_BYTES, MAX_CONTAINERS, MAX_DEPTH, MAX_FIELDS, Json
+from minidist.common.version import VERSION
 from minidist.llm import LLM
 from minidist.serving.bodies import Body
 from minidist.serving.calls import MAX_LOGPROB_ENTRIES, MAX_SEQUENCES
-from minidist.serving.wire import ApiError, Json
-from minidist.validation import MAX_BYTES, MAX_CONTAINERS, MAX_DEPTH, MAX_FIELDS
-from minidist.version import VERSION
+from minidist.serving.wire import ApiError
 
 ERRORS = {
     400: "A bad request, or one past a limit. A prompt that does not fit has the code context_length_exceeded.",

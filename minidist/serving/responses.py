@@ -8,11 +8,12 @@ import uuid
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
+from minidist.common.outputs import CompletionOutput, ToolCall
+from minidist.common.validation import Json
 from minidist.llm import LLM
-from minidist.outputs import CompletionOutput, ToolCall
 from minidist.serving.calls import ChatCall
 from minidist.serving.responses_body import ResponsesBody
-from minidist.serving.wire import ApiError, Json, event_pieces
+from minidist.serving.wire import ApiError, event_pieces
 from minidist.text.chat.reply import custom_input
 from minidist.text.request import Request
 

@@ -8,10 +8,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, create_model, model_validator
 
-from minidist.errors import InvalidArgument
+from minidist.common.errors import InvalidArgument
+from minidist.common.validation import Json, check_names
 from minidist.serving.bodies import MAX_MESSAGES, ChatBody, Generation, JsonSchema, NoEffect, example, sampling_fields
-from minidist.text.chat.messages import MAX_TOOLS, Conversation, Json, OpenPart, Part, Text, refuse_media
-from minidist.validation import check_names
+from minidist.text.chat.messages import MAX_TOOLS, Conversation, OpenPart, Part, Text, refuse_media
 
 # A response has one choice and no log-probabilities, and has its own name for max_tokens.
 SHARED_FIELDS: Json = sampling_fields("n", "logprobs", "prompt_logprobs", "max_tokens") | {

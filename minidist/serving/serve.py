@@ -5,11 +5,11 @@ import contextlib
 import json
 import os
 
-from minidist.errors import InvalidArgument
-from minidist.flags import add_engine_flags, given
+from minidist.common.errors import InvalidArgument
+from minidist.common.flags import add_engine_flags, given
+from minidist.common.options import DEFAULT_MODEL, EngineOptions
+from minidist.common.validation import check_number
 from minidist.llm import LLM
-from minidist.options import DEFAULT_MODEL, EngineOptions
-from minidist.validation import check_number
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -18,11 +18,11 @@ from waitress.channel import HTTPChannel
 from waitress.server import create_server
 from waitress.task import ErrorTask, ThreadedTaskDispatcher
 
-from minidist.errors import EngineError, InvalidArgument
+from minidist.common.errors import EngineError, InvalidArgument
+from minidist.common.validation import MAX_BYTES, TOO_LARGE
 from minidist.llm import LLM
 from minidist.serving.traffic import Traffic
 from minidist.serving.wire import ApiError
-from minidist.validation import MAX_BYTES, TOO_LARGE
 
 log = logging.getLogger(__name__)
 SPARE_PLACES = 16  # Connections beyond one for each queued request, so that /health and refusals never wait.

@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 
-from minidist.errors import EngineError
+from minidist.common.errors import EngineError
 from minidist.llm import LLM
 from minidist.serving.calls import Call, TextCall
 from minidist.serving.wire import FLUSH, ApiError, json_pieces

@@ -9,9 +9,9 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from minidist.errors import EngineError, InvalidArgument, PromptTooLong
+from minidist.common.errors import EngineError, InvalidArgument, PromptTooLong
+from minidist.common.validation import Json
 
-Json = dict[str, Any]
 WRITE_SIZE = 2**16
 FLUSH = ""  # A piece that says: nothing more is ready, so send what there is.
 _encode = json.JSONEncoder(separators=(",", ":")).encode

@@ -10,19 +10,19 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from minidist.engine.sequence import Sequence
+from minidist.common.errors import InvalidArgument, PromptTooLong
+from minidist.common.options import EngineOptions, format_size
+from minidist.common.outputs import RequestOutput
+from minidist.common.plugins import LAYER_HOOKS, LOGITS_PROCESSORS
+from minidist.common.sampling_params import SamplingParams
+from minidist.common.sequence import Sequence
+from minidist.common.spec import ModelSpec
+from minidist.common.validation import check_names, refuse
 from minidist.engine.startup import ContextLimit
-from minidist.errors import InvalidArgument, PromptTooLong
-from minidist.model.spec import ModelSpec
-from minidist.options import EngineOptions, format_size
-from minidist.outputs import RequestOutput
-from minidist.plugins import LAYER_HOOKS, LOGITS_PROCESSORS
-from minidist.sampling_params import SamplingParams
 from minidist.text.chat.reply import ReplyFormat
 from minidist.text.grammar.constraints import Constraints
 from minidist.text.request import Request
 from minidist.text.tokenizer import Tokenizer
-from minidist.validation import check_names, refuse
 
 Prompt = str | abc.Sequence[int] | Mapping[str, Any]
 Messages = abc.Sequence[Mapping[str, Any]]

@@ -10,8 +10,8 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from minidist.outputs import CompletionOutput, Delta, FinishReason, Logprob, Logprobs, RequestOutput
-from minidist.sampling_params import SamplingParams
+from minidist.common.outputs import CompletionOutput, Delta, FinishReason, Logprob, Logprobs, RequestOutput
+from minidist.common.sampling_params import SamplingParams
 from minidist.text.chat.reply import ReplyFormat, ReplyParser
 from minidist.text.detokenizer import Detokenizer, StopStrings
 

@@ -6,10 +6,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from minidist.engine.sequence import Sequence
-from minidist.errors import EngineError
-from minidist.outputs import Delta, RequestOutput
-from minidist.sampling_params import SamplingParams
+from minidist.common.errors import EngineError
+from minidist.common.outputs import Delta, RequestOutput
+from minidist.common.sampling_params import SamplingParams
+from minidist.common.sequence import Sequence
 from minidist.text.chat.reply import ReplyFormat
 from minidist.text.choice import ChoiceWriter, PackedLogprobs, unpack
 from minidist.text.detokenizer import Detokenizer, ending

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from minidist.errors import InvalidArgument
+from minidist.common.errors import InvalidArgument
+from minidist.common.options import EngineOptions
+from minidist.common.sampling_params import SamplingParams
 from minidist.model.loading.files import read_json
 from minidist.model.resolve import ResolvedModel, has_tokenizer
-from minidist.options import EngineOptions
-from minidist.sampling_params import SamplingParams
 
 SURROGATE = re.compile("[\ud800-\udfff]")
 # A byte-level vocabulary names a printable byte by its own character, and the others by the characters from 256 up.

@@ -18,18 +18,18 @@ from functools import partial
 from http.client import HTTPException
 from typing import Any
 
+from minidist.common.errors import EngineError, InvalidArgument
+from minidist.common.flags import add_engine_flags, flag, given
+from minidist.common.options import DEFAULT_MODEL, EngineOptions
+from minidist.common.sampling_params import SamplingParams
+from minidist.common.sequence import Sequence
+from minidist.common.validation import check_number, check_writable
 from minidist.engine.observer import Observer
-from minidist.engine.sequence import Sequence
-from minidist.errors import EngineError, InvalidArgument
-from minidist.flags import add_engine_flags, flag, given
 from minidist.llm import LLM
-from minidist.options import DEFAULT_MODEL, EngineOptions
 from minidist.platform.logs import format_table
-from minidist.sampling_params import SamplingParams
 from minidist.text.request import Request
 from minidist.tools.goodput import Sample, Targets, highest_rate, milliseconds, summarize
 from minidist.tools.workload import Arrival, Load, add_workload_flags, read_load, read_targets, save_result
-from minidist.validation import check_number, check_writable
 
 log = logging.getLogger(__name__)
 WARM_UP_REQUESTS = 4

@@ -6,13 +6,13 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-from minidist.errors import EngineError, InvalidArgument
-from minidist.flags import add_engine_flags, given, text
+from minidist.common.errors import EngineError, InvalidArgument
+from minidist.common.flags import add_engine_flags, given, text
+from minidist.common.options import EngineOptions
+from minidist.common.outputs import RequestOutput
+from minidist.common.sampling_params import SamplingParams
 from minidist.llm import LLM
 from minidist.model.loading.files import find_model
-from minidist.options import EngineOptions
-from minidist.outputs import RequestOutput
-from minidist.sampling_params import SamplingParams
 
 PROMPTS = [
     "The capital of France is",

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import ClassVar, NamedTuple
 
-from minidist.engine.plans import Chunk
-from minidist.errors import InvalidArgument
-from minidist.model.spec import ModelSpec
-from minidist.options import EngineOptions, ReplicaLayout
+from minidist.common.errors import InvalidArgument
+from minidist.common.options import EngineOptions, ReplicaLayout
+from minidist.common.plans import Chunk
+from minidist.common.spec import ModelSpec
 from minidist.parallel.tensor import Shard, check_layout, divide
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from minidist.tools.trace import spans
+from minidist.trace.recorder import spans
 
 PHASES = {
     "queued": "queueing",

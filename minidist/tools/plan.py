@@ -6,20 +6,20 @@ import math
 import shlex
 from typing import Any
 
-from minidist.errors import EngineError, InvalidArgument
-from minidist.flags import add_engine_flags, flag, given
+from minidist.common.errors import EngineError, InvalidArgument
+from minidist.common.flags import add_engine_flags, flag, given
+from minidist.common.options import EngineOptions, ReplicaLayout, format_size
+from minidist.common.plugins import load_plugins
+from minidist.common.spec import ModelSpec
+from minidist.common.validation import check_number, check_writable
 from minidist.model.loading.quantization_config import bytes_per_weight
 from minidist.model.resolve import resolve
-from minidist.model.spec import ModelSpec
-from minidist.options import EngineOptions, ReplicaLayout, format_size
 from minidist.platform.logs import format_table
-from minidist.plugins import load_plugins
 from minidist.tools.cost import DEVICES, Device, Estimate, tp_sizes
 from minidist.tools.goodput import milliseconds, percentiles
 from minidist.tools.profile import Profile, fit
 from minidist.tools.search import TIE, Candidate, Ranked, Search
 from minidist.tools.workload import add_workload_flags, read_load, read_targets, save_result
-from minidist.validation import check_number, check_writable
 
 # These change a step's time, so a profile holds only for the values that it was fitted with.
 MEASURED_OPTIONS = ("device", "dtype", "quantization", "kv_cache_dtype", "load_format", "model_impl")

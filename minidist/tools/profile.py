@@ -15,17 +15,17 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from pydantic import Field, FiniteFloat, InstanceOf, PositiveInt, TypeAdapter, ValidationError
 
+from minidist.common.errors import InvalidArgument
+from minidist.common.options import EngineOptions, ReplicaLayout
+from minidist.common.sampling_params import SamplingParams
+from minidist.common.spec import ModelSpec
+from minidist.common.validation import parse_json
 from minidist.engine.observer import Observer
 from minidist.engine.scheduler import Scheduler, Step
-from minidist.errors import InvalidArgument
 from minidist.llm import LLM
-from minidist.model.spec import ModelSpec
-from minidist.options import EngineOptions, ReplicaLayout
 from minidist.parallel.tensor import Shard
 from minidist.platform.host import host_memory
-from minidist.sampling_params import SamplingParams
 from minidist.tools.cost import MEMORY_SHARE, CostModel, Shape, stage_depths, tp_sizes
-from minidist.validation import parse_json
 
 log = logging.getLogger(__name__)
 FORMAT = 1

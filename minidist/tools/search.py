@@ -12,7 +12,7 @@ from functools import cache, partial
 from itertools import product
 from typing import Any, NamedTuple
 
-from minidist.options import EngineOptions, ReplicaLayout
+from minidist.common.options import EngineOptions, ReplicaLayout
 from minidist.tools.cost import CostModel, Shape, can_run
 from minidist.tools.goodput import Sample, Targets, highest_rate, percentiles
 from minidist.tools.simulator import BLOCK_SIZE, Simulator

@@ -7,8 +7,9 @@ from collections import defaultdict
 from functools import cache
 from typing import Any
 
-from minidist.engine.loop import Loop, Stop, Submit
-from minidist.engine.plans import (
+from minidist.common.errors import InvalidArgument
+from minidist.common.options import EngineOptions
+from minidist.common.plans import (
     Assignment,
     ChunkResult,
     Order,
@@ -22,10 +23,9 @@ from minidist.engine.plans import (
     StepPlan,
     Transfer,
 )
-from minidist.engine.sequence import Sequence
-from minidist.errors import InvalidArgument
-from minidist.options import EngineOptions
-from minidist.sampling_params import SamplingParams
+from minidist.common.sampling_params import SamplingParams
+from minidist.common.sequence import Sequence
+from minidist.engine.loop import Loop, Stop, Submit
 from minidist.tools.cost import CostModel, Shape
 from minidist.tools.goodput import Sample
 from minidist.tools.workload import Arrival

@@ -17,15 +17,15 @@ from typing import Any, NamedTuple
 
 from minidist.batch.rows import read_rows
 from minidist.batch.tasks import COMPLETION_TOKENS, Task, TaskMaker
-from minidist.errors import InvalidArgument
-from minidist.flags import given
+from minidist.common.errors import InvalidArgument
+from minidist.common.flags import given
+from minidist.common.options import EngineOptions
+from minidist.common.plugins import load_plugins
+from minidist.common.validation import check_number, refuse
 from minidist.model.resolve import resolve
-from minidist.options import EngineOptions
-from minidist.plugins import load_plugins
 from minidist.text.chat import Chat
 from minidist.text.tokenizer import Tokenizer
 from minidist.tools.goodput import Targets
-from minidist.validation import check_number, refuse
 
 Lengths = tuple[int, int]  # Tokens in, tokens out.
 

@@ -5,7 +5,7 @@ from itertools import accumulate
 import torch
 import torch.nn.functional as F
 
-from minidist.engine.plans import Chunk
+from minidist.common.plans import Chunk
 from minidist.platform.devices import upload
 from minidist.worker.runner import ModelRunner
 from minidist.worker.sampler import row_after, sample

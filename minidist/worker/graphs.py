@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from minidist.engine.plans import Chunk
+from minidist.common.plans import Chunk
 from minidist.model.batch import Batch, make_batch
 from minidist.ops.attention.flash import SHORT_RUN, FlashAttention
 from minidist.ops.probe import agrees

@@ -5,8 +5,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from minidist.engine.plans import Chunk, ChunkResult
-from minidist.plugins import LAYER_HOOKS
+from minidist.common.plans import Chunk, ChunkResult
+from minidist.common.plugins import LAYER_HOOKS
 
 
 def after_layer(chunks: list[Chunk], results: list[ChunkResult], layer: int, hidden: Tensor) -> None:

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minidist.engine.plans import Sampling
+from minidist.common.plans import Sampling
+from minidist.common.plugins import LOGITS_PROCESSORS
 from minidist.platform.devices import upload
-from minidist.plugins import LOGITS_PROCESSORS
 
 BITS_OF_BYTE = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")  # [256, 8]
 BIASES_OF_BYTE = np.where(BITS_OF_BYTE, 0, -np.inf)

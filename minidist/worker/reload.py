@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from minidist.engine.plans import Ready
-from minidist.errors import InvalidArgument
+from minidist.common.errors import InvalidArgument
+from minidist.common.plans import Ready
 from minidist.model.decoder import Decoder
 from minidist.platform.devices import release_cached_memory
 from minidist.platform.host import settle_allocator

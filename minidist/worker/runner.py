@@ -7,7 +7,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from minidist.engine.plans import Chunk, Copy
+from minidist.common.plans import Chunk, Copy
 from minidist.kv.pool import KVPool
 from minidist.model.batch import Batch, GroupCache, make_batch, make_geometry
 from minidist.model.decoder import Decoder

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from minidist.engine.plans import Chunk, ChunkResult, Sampled, Sampling
+from minidist.common.plans import Chunk, ChunkResult, Sampled, Sampling
 from minidist.model.decoder import Decoder
 from minidist.ops.sampling import Filters, likeliest, noise_keys, sample_filtered
 from minidist.platform.devices import upload

@@ -9,20 +9,20 @@ from functools import partial
 
 import torch
 
-from minidist.engine.plans import Assignment, Chunk, PoolSize, Ready, Sampling, StepPlan
+from minidist.common.options import EngineOptions
+from minidist.common.plans import Assignment, Chunk, PoolSize, Ready, Sampling, StepPlan
+from minidist.common.sampling_params import SamplingParams
 from minidist.kv.memory import GpuBudget, MemoryBudget, clean_refusals
 from minidist.model.batch import make_geometry
 from minidist.model.decoder import Decoder
 from minidist.model.loading.load import load_model
 from minidist.ops.attention.flash import FlashAttention
 from minidist.ops.attention.select import default_block_size
-from minidist.options import EngineOptions
 from minidist.parallel.groups import Group, Rendezvous
 from minidist.parallel.tensor import Shard
 from minidist.platform.devices import card_id, pick_device, pick_dtype
 from minidist.platform.heartbeat import Heartbeat
 from minidist.platform.host import settle_allocator, take_threads
-from minidist.sampling_params import SamplingParams
 from minidist.worker.graphs import Graphs
 from minidist.worker.reload import Reloader
 from minidist.worker.runner import ModelRunner

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minidist.engine.plans import Chunk, ChunkResult, StepPlan
+from minidist.common.plans import Chunk, ChunkResult, StepPlan
 from minidist.parallel.pipeline import pass_results_on
 from minidist.platform.devices import release_cached_memory, upload
 from minidist.worker.draft import fill_in_draft_tokens

@@ -10,7 +10,7 @@ import pytest
 
 from minidist.batch.rows import PIECE, SEPARATORS, read_rows
 from minidist.batch.tasks import TaskMaker
-from minidist.errors import InvalidArgument
+from minidist.common.errors import InvalidArgument
 
 ROWS = [
     {"prompt": "one\u2028two é"},

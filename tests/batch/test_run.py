@@ -23,9 +23,9 @@ from minidist.batch import settings
 from minidist.batch.results import ResultFile
 from minidist.batch.rows import read_rows
 from minidist.cli import main
-from minidist.options import EngineOptions
+from minidist.common.options import EngineOptions
+from minidist.common.validation import declared
 from minidist.platform import devices
-from minidist.validation import declared
 from tests import tiny
 from tests.processes import ROOT, python, started, wait_until
 from tests.tiny import edit_json, edit_weights, greedy, tokens

@@ -143,7 +143,8 @@ def test_only_fit_workers_join_and_a_spare_does_no_harm(start, model, tmp_path):
     port = free_port()
     join = python("-m", "minidist.worker", "--join", f"127.0.0.1:{port}")
     older = (
-        "import minidist.version as v; v.VERSION = '0.0.1'; from minidist.cluster.supervisor import main; exit(main())"
+        "import minidist.common.version as v; v.VERSION = '0.0.1'; "
+        "from minidist.cluster.supervisor import main; exit(main())"
     )
     other_weights = shutil.copytree(model, tmp_path / "weights")
     shutil.copy(f"{save_model(tmp_path / 'seed', seed=1)}/model.safetensors", other_weights)

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from minidist.cluster.replica import Slot, place
-from minidist.options import ReplicaLayout
+from minidist.common.options import ReplicaLayout
 from tests.processes import is_gone, wait_until
 from tests.tiny import assert_idle, assert_matches, greedy, prompts, save_model, seeded, tokens
 

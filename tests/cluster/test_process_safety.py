@@ -15,7 +15,7 @@ import pytest
 from minidist import SamplingParams
 from minidist.cluster.link import Link
 from minidist.cluster.wire import PlanEncoder
-from minidist.engine.plans import Chunk, Sampling, StepPlan
+from minidist.common.plans import Chunk, Sampling, StepPlan
 from tests.processes import python, started
 from tests.tiny import greedy, tokens
 

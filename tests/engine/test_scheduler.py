@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 
 from minidist import ModelSpec, SamplingParams, register_scheduling_policy
 from minidist.cluster.wire import PlanDecoder, PlanEncoder
-from minidist.engine import plans
+from minidist.common import plans
+from minidist.common.options import EngineOptions
+from minidist.common.sequence import Sequence
+from minidist.common.spec import DeltaSpec
 from minidist.engine.loop import Abort, Loop, Submit
-from minidist.engine.sequence import Sequence
-from minidist.model.spec import DeltaSpec
-from minidist.options import EngineOptions
 
 register_scheduling_policy("fewest-tokens", lambda seq: seq.num_output_tokens, every=3)
 SIZE = 4

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from minidist.cli import main
+from minidist.common.plugins import ARCHITECTURES
 from minidist.model.families import llama
-from minidist.plugins import ARCHITECTURES
 from tests import tiny
 from tests.tiny import assert_matches, greedy, prompts, tokens
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from minidist import LLM, SamplingParams
-from minidist.errors import InvalidArgument
+from minidist.common.errors import InvalidArgument
 from tests.processes import ROOT
 from tests.tiny import greedy, prompts
 

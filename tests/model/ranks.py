@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from minidist.engine.plans import Assignment, Chunk
+from minidist.common.options import EngineOptions, ReplicaLayout
+from minidist.common.plans import Assignment, Chunk
 from minidist.model.loading.load import load_model
 from minidist.model.resolve import resolve
-from minidist.options import EngineOptions, ReplicaLayout
 from minidist.platform.heartbeat import Heartbeat
 from minidist.worker.runner import ModelRunner
 

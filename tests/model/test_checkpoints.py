@@ -11,10 +11,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from minidist import EngineError, WeightNames, register_architecture
+from minidist.common.options import EngineOptions
+from minidist.common.plugins import ARCHITECTURES
 from minidist.model.loading.checkpoint import checksum
 from minidist.model.loading.files import find_model
-from minidist.options import EngineOptions
-from minidist.plugins import ARCHITECTURES
 from tests.model.ranks import load_ranks
 from tests.tiny import edit_config, edit_json, edit_weights, generate_and_compare, greedy, make_model, prompts
 

@@ -7,8 +7,8 @@ import huggingface_hub.constants
 import pytest
 import torch
 
+from minidist.common.options import EngineOptions
 from minidist.model.loading.files import ModelFiles, find_model
-from minidist.options import EngineOptions
 from tests.tiny import byte_tokenizer, generate_and_compare, greedy, make_model, save_model
 
 NAME = "tests/tiny"

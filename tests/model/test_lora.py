@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from minidist import SamplingParams
+from minidist.common.options import EngineOptions
 from minidist.model.loading.files import find_model
-from minidist.options import EngineOptions
 from tests.model.ranks import load_ranks
 from tests.tiny import BOS, END_OF_TURN, edit_config, edit_json, generate_and_compare, save_model
 

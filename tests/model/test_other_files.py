@@ -6,11 +6,11 @@ import shutil
 import pytest
 import torch
 
-from minidist.engine.plans import Assignment
+from minidist.common.options import EngineOptions
+from minidist.common.plans import Assignment
 from minidist.model.loading.load import load_model
 from minidist.model.resolve import resolve
 from minidist.ops.pick_linear import keeps_16_bits
-from minidist.options import EngineOptions
 from minidist.parallel.groups import Group
 from minidist.platform.heartbeat import Heartbeat
 from tests.model.test_lora import lora, save_adapter

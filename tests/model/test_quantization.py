@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from minidist.errors import InvalidArgument
+from minidist.common.errors import InvalidArgument
 from minidist.model.loading.matrices import WeightReader
 from minidist.model.loading.quantization_config import check_quantization
 from minidist.ops.weight import FP8, widen

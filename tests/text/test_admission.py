@@ -14,7 +14,7 @@ import pytest
 import transformers
 
 from minidist import SamplingParams, StructuredOutputsParams
-from minidist.errors import PromptTooLong
+from minidist.common.errors import PromptTooLong
 from tests import tiny
 from tests.text.chatting import ASK
 

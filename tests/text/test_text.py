@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
+from minidist.common.options import EngineOptions
 from minidist.model.loading.files import ModelFiles
-from minidist.options import EngineOptions
 from minidist.text import tokenizer as long_text
 from minidist.text.chat import Chat
 from minidist.text.detokenizer import Detokenizer, StopStrings, echo, ending

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from minidist.cli import main
+from minidist.common.plugins import ARCHITECTURES
 from minidist.model.families import llama
-from minidist.plugins import ARCHITECTURES
 from tests.tiny import save_model
 
 

@@ -11,12 +11,13 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks import distserve
-from minidist import ModelSpec, plugins
+from minidist import ModelSpec
 from minidist.cli import build_parser, main
+from minidist.common import plugins
+from minidist.common.flags import flag, given
+from minidist.common.options import EngineOptions, ReplicaLayout
 from minidist.engine.scheduler import Step
-from minidist.flags import flag, given
 from minidist.model.resolve import resolve
-from minidist.options import EngineOptions, ReplicaLayout
 from minidist.tools.cost import DEVICES, Estimate, Shape
 from minidist.tools.goodput import Sample, Targets, highest_rate, summarize
 from minidist.tools.plan import split_verdict

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from minidist.engine.plans import Assignment
-from minidist.errors import InvalidArgument
+from minidist.common.errors import InvalidArgument
+from minidist.common.options import EngineOptions
+from minidist.common.plans import Assignment
 from minidist.model.families import describe
 from minidist.model.resolve import read_config
-from minidist.options import EngineOptions
 from minidist.platform.heartbeat import Heartbeat
 from minidist.worker.startup import start_worker
 from tests import stand_in_gpu

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from minidist import SamplingParams
-from minidist.plugins import LAYER_HOOKS, LOGITS_PROCESSORS
+from minidist.common.plugins import LAYER_HOOKS, LOGITS_PROCESSORS
 from tests import tiny
 from tests.faults import steer
 from tests.tiny import assert_idle, assert_matches, greedy, prompts, tokens

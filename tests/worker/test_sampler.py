@@ -4,8 +4,8 @@ import torch
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from minidist import SamplingParams
-from minidist.engine.plans import Sampling
-from minidist.plugins import LOGITS_PROCESSORS
+from minidist.common.plans import Sampling
+from minidist.common.plugins import LOGITS_PROCESSORS
 from minidist.text.choice import PackedLogprobs
 from minidist.worker.sampler import Row, sample
 

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from minidist.common.spec import DeltaSpec, ExpertsSpec
+from minidist.common.validation import Json
 from minidist.model.decoder import MLP, Decoder, Layer, Mixture, Op, SelfAttention
 from minidist.model.delta import GatedDelta
 from minidist.model.loading.matrices import WeightReader, map_rows
-from minidist.model.rope import Settings, make_rope, rotated_channels
-from minidist.model.spec import DeltaSpec, ExpertsSpec
+from minidist.model.rope import make_rope, rotated_channels
 from minidist.ops.delta_rule import pick_delta_rule
 from minidist.ops.experts import GroupedExperts, LoopedExperts, can_group
 from minidist.ops.linear import Linear
@@ -198,7 +199,7 @@ class Builder:
             out=self._linear(matrix(at + "out_proj", (hidden, value_rows), shard.by_inputs(own, values))),
         )
 
-    def _rope(self, settings: Settings) -> Rope:
+    def _rope(self, settings: Json) -> Rope:
         """Layers with the same settings share one, so that a step computes its rotations once."""
         return self._ropes.setdefault(repr(settings), make_rope(settings, self.spec.head_dim, self.reader.device))
 

@@ -19,10 +19,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from minidist.errors import InvalidArgument
+from minidist.common.errors import InvalidArgument
+from minidist.common.spec import ModelSpec
 from minidist.model.loading.files import ModelFiles
 from minidist.model.loading.quantization_config import UNUSED_TENSORS
-from minidist.model.spec import ModelSpec
 
 Index = tuple[slice | int, ...]
 

@@ -15,8 +15,8 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from minidist.errors import InvalidArgument
-from minidist.options import EngineOptions
+from minidist.common.errors import InvalidArgument
+from minidist.common.options import EngineOptions
 
 log = logging.getLogger(__name__)
 ADAPTER_CONFIG = "adapter_config.json"

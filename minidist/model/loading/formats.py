@@ -15,9 +15,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from minidist.errors import InvalidArgument
+from minidist.common.errors import InvalidArgument
+from minidist.common.validation import Json
 from minidist.model.loading.checkpoint import Checkpoint
-from minidist.model.loading.quantization_config import Config, block_sizes, gptq_format, needs_zeros
+from minidist.model.loading.quantization_config import block_sizes, gptq_format, needs_zeros
 from minidist.ops.weight import Weight, from_groups
 
 AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # Where in an AWQ word each of its eight outputs lies.
@@ -28,7 +29,7 @@ class QuantizedMatrix:
     """One [out, in] matrix of a checkpoint, and the part of it that this rank wants."""
 
     checkpoint: Checkpoint
-    config: Config
+    config: Json
     shape: tuple[int, int]
     rows: slice
     columns: slice

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from minidist.engine.plans import Assignment
-from minidist.errors import InvalidArgument
+from minidist.common.errors import InvalidArgument
+from minidist.common.plans import Assignment
 from minidist.model.decoder import Decoder
 from minidist.model.loading.builder import Builder
 from minidist.model.loading.checkpoint import Checkpoint, DummyCheckpoint

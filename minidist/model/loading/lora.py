@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from minidist.errors import InvalidArgument
+from minidist.common.errors import InvalidArgument
+from minidist.common.spec import ModelSpec
 from minidist.model.loading.checkpoint import Checkpoint, Index, Stored, TensorFile
 from minidist.model.loading.files import ADAPTER_CONFIG, ModelFiles
-from minidist.model.spec import ModelSpec
 
 WRAPPER = "base_model.model."  # peft puts it before every name.
 FACTORS = {".lora_A.weight": ".lora_B.weight", ".lora_embedding_A": ".lora_embedding_B"}

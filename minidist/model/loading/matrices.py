@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minidist.errors import InvalidArgument
+from minidist.common.errors import InvalidArgument
+from minidist.common.validation import Json
 from minidist.model.loading.checkpoint import Checkpoint, DummyCheckpoint, Index
 from minidist.model.loading.formats import QuantizedMatrix
-from minidist.model.loading.quantization_config import Config, stored_bits
+from minidist.model.loading.quantization_config import stored_bits
 from minidist.ops.linear import Embedding, Linear
 from minidist.ops.pick_linear import keeps_16_bits, make_linear
 from minidist.ops.quantized import QuantizedEmbedding
@@ -31,7 +32,7 @@ class WeightReader:
     dtype: torch.dtype
     device: torch.device
     quantization: str | None  # What to round every matrix to.
-    quantization_config: Config | None = None  # How the checkpoint is quantized already.
+    quantization_config: Json | None = None  # How the checkpoint is quantized already.
     exact: bool = False  # Compute with a quantized checkpoint's own numbers, however slow that is.
 
     def __post_init__(self) -> None:

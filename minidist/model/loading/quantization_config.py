@@ -3,13 +3,12 @@
 from collections.abc import Collection
 from typing import Any
 
-from minidist.errors import InvalidArgument
-
-Config = dict[str, Any]
+from minidist.common.errors import InvalidArgument
+from minidist.common.validation import Json
 
 METHODS = ("awq", "compressed-tensors", "fbgemm_fp8", "fp8", "gptq")
 COMPRESSED_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
-PRESETS: dict[str, Config] = {  # compressed-tensors' names for its usual schemes.
+PRESETS: dict[str, Json] = {  # compressed-tensors' names for its usual schemes.
     "UNQUANTIZED": {},
     "FP8": {"strategy": "tensor"},
     "FP8_BLOCK": {"strategy": "block", "block_structure": [128, 128]},
@@ -27,7 +26,7 @@ UNUSED_TENSORS = (
 )
 
 
-def check_quantization(config: Config | None) -> None:
+def check_quantization(config: Json | None) -> None:
     """Accept the schemes in which weight = (stored number - zero) * scale. Refuse the others by name."""
     if not config:
         return
@@ -49,7 +48,7 @@ def check_quantization(config: Config | None) -> None:
         _require("scale_fmt", config.get("scale_fmt") or "float", ["float", "ue8m0"])
 
 
-def _check_compressed_tensors(config: Config) -> None:
+def _check_compressed_tensors(config: Json) -> None:
     _require("sparsity format", (config.get("sparsity_config") or {}).get("format", "dense"), ["dense"])
     _require("transform_config", (config.get("transform_config") or {}).get("config_groups") or None, [None])
     for group in _weight_groups(config):
@@ -61,21 +60,21 @@ def _check_compressed_tensors(config: Config) -> None:
         _require("format", config.get("format"), [*COMPRESSED_FORMATS, "dense"])
 
 
-def stored_bits(config: Config) -> int:
+def stored_bits(config: Json) -> int:
     """The width of the narrowest matrices."""
     if config["quant_method"] == "compressed-tensors":
         return int(min((group["weights"].get("num_bits", 8) for group in _weight_groups(config)), default=16))
     return int(config.get("bits") or config.get("w_bit") or (4 if config["quant_method"] in ("awq", "gptq") else 8))
 
 
-def bytes_per_weight(config: Config | None, quantization: str | None, dtype_bytes: int) -> float:
+def bytes_per_weight(config: Json | None, quantization: str | None, dtype_bytes: int) -> float:
     """About what a weight takes once loaded. `quantization` is the engine's option."""
     if quantization:
         return 0.6 if quantization == "int4" else 1  # Its groups are small, and its outliers stay in 16 bits.
     return {4: 0.55, 8: 1}.get(stored_bits(config) if config else 16, dtype_bytes)  # A group has a scale and a zero.
 
 
-def block_sizes(config: Config, axis: int) -> list[int]:
+def block_sizes(config: Json, axis: int) -> list[int]:
     """How many rows (axis 0) or columns (axis 1) the config lets share a scale. Modules may differ."""
     schemes = [config, *(config.get("dynamic") or {}).values(), *(group["weights"] for group in _weight_groups(config))]
     sizes = []
@@ -85,17 +84,17 @@ def block_sizes(config: Config, axis: int) -> list[int]:
     return [size for size in sizes if size > 0]
 
 
-def needs_zeros(config: Config) -> bool:
+def needs_zeros(config: Json) -> bool:
     """Whether every compressed-tensors matrix must come with its zero points."""
     groups = _weight_groups(config)
     return bool(groups) and not any(group["weights"].get("symmetric", True) for group in groups)
 
 
-def gptq_format(config: Config) -> str:
+def gptq_format(config: Json) -> str:
     return str(config.get("checkpoint_format") or config.get("format") or "gptq").lower()
 
 
-def _weight_groups(config: Config) -> list[Config]:
+def _weight_groups(config: Json) -> list[Json]:
     """A group may be only the name of a preset, with a list of its modules."""
     groups = []
     for name, group in (config.get("config_groups") or {}).items():

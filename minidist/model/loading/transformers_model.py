@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
 
-from minidist.engine.plans import Chunk
-from minidist.errors import InvalidArgument
+from minidist.common.errors import InvalidArgument
+from minidist.common.plans import Chunk
 from minidist.model.batch import GroupCache, make_batch, make_geometry
 from minidist.model.loading.checkpoint import Checkpoint, is_harmless, refuse_unread
 from minidist.model.loading.files import ModelFiles

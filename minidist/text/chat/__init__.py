@@ -4,16 +4,16 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from minidist import vllm_names
-from minidist.errors import InvalidArgument
-from minidist.options import EngineOptions
-from minidist.sampling_params import SamplingParams
+from minidist.common import vllm_names
+from minidist.common.errors import InvalidArgument
+from minidist.common.options import EngineOptions
+from minidist.common.sampling_params import SamplingParams
+from minidist.common.validation import check_names, refuse
 from minidist.text.chat.formats import CALL_FORMATS, REASONING_FORMATS
 from minidist.text.chat.messages import Conversation
 from minidist.text.chat.reply import ReplyFormat
 from minidist.text.chat.template import Template, is_jinja, read_template
 from minidist.text.tokenizer import Tokenizer
-from minidist.validation import check_names, refuse
 
 if TYPE_CHECKING:
     from minidist.text.request import Request

@@ -15,10 +15,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from minidist.errors import InvalidArgument
-from minidist.validation import check_names, plain_json
+from minidist.common.errors import InvalidArgument
+from minidist.common.validation import Json, check_names, plain_json
 
-Json = dict[str, Any]
 MAX_TOOLS = 512
 MAX_TOOLS_BYTES = 2**20
 TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "refusal")

@@ -14,7 +14,7 @@ from typing import Any
 
 import regex
 
-from minidist.outputs import CompletionOutput, ToolCall
+from minidist.common.outputs import CompletionOutput, ToolCall
 from minidist.text.chat.formats import GAP, PARAMETER, QUOTED, STRING, CallFormat, ReasoningFormat
 from minidist.text.chat.messages import Tools
 from minidist.text.grammar.schema import TYPES, Schema

@@ -14,11 +14,11 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from minidist.errors import InvalidArgument
-from minidist.options import EngineOptions
+from minidist.common.errors import InvalidArgument
+from minidist.common.options import EngineOptions
+from minidist.common.validation import Json, refuse
 from minidist.text.chat.formats import CALL_FORMATS, HERMES, REASONING_FORMATS, CallFormat, ReasoningFormat
-from minidist.text.chat.messages import Conversation, Json, Tools
-from minidist.validation import refuse
+from minidist.text.chat.messages import Conversation, Tools
 
 MARK, MARKS = "mark{}mark", re.compile(r"mark(\d+)mark")
 QUESTION = {"role": "user", "content": "Why?"}

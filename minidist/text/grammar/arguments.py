@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from llguidance import regex_to_lark
 
+from minidist.common.validation import Json
 from minidist.text.chat.formats import BARE_KEY, QUOTE, CallFormat
-from minidist.text.grammar.schema import UNENFORCED, Case, Json, Schema, listed, named
+from minidist.text.grammar.schema import UNENFORCED, Case, Schema, listed, named
 
 if TYPE_CHECKING:
     from minidist.text.grammar.lark import Writer

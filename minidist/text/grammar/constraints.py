@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from functools import lru_cache, reduce
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
-from minidist.errors import InvalidArgument
-from minidist.sampling_params import StructuredOutputsParams
+from minidist.common.errors import InvalidArgument
+from minidist.common.sampling_params import StructuredOutputsParams
 from minidist.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

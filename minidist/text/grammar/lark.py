@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
 
-from minidist.errors import InvalidArgument
+from minidist.common.errors import InvalidArgument
+from minidist.common.validation import Json
 from minidist.text.chat.formats import CallFormat
 from minidist.text.chat.messages import Tools
 from minidist.text.chat.reply import ReplyFormat
 from minidist.text.grammar.arguments import Arguments
-from minidist.text.grammar.schema import Json, Schema, enforceable
+from minidist.text.grammar.schema import Schema, enforceable
 
 # These replace any options in the schema itself, which could loosen it. With one space at most between the parts of
 # JSON, a weak model cannot stall in whitespace.

@@ -12,7 +12,7 @@ from functools import lru_cache
 
 from llguidance import LLMatcher, LLTokenizer
 
-from minidist.errors import InvalidArgument
+from minidist.common.errors import InvalidArgument
 from minidist.text.chat.formats import MARKERS
 from minidist.text.grammar import trial
 from minidist.text.grammar.lark import Source, schema_grammar

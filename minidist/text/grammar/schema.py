@@ -12,9 +12,9 @@ from itertools import permutations, product
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from minidist.errors import InvalidArgument
+from minidist.common.errors import InvalidArgument
+from minidist.common.validation import Json
 
-Json = dict[str, Any]
 MAX_STEPS = 1_000_000  # Of reasoning about one schema.
 MAX_BOUND = 9 * 10**18  # llguidance counts in 64 bits.
 TYPES = {

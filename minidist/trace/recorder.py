@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
+from minidist.common.options import EngineOptions
+from minidist.common.plans import Chunk
+from minidist.common.sequence import Sequence, State
+from minidist.common.validation import check_writable
 from minidist.engine.observer import Observer
-from minidist.engine.plans import Chunk
 from minidist.engine.scheduler import Scheduler, Step
-from minidist.engine.sequence import Sequence, State
 from minidist.kv.blocks import BlockPool
-from minidist.options import EngineOptions
 from minidist.platform.logs import background_logger
 from minidist.text.tokenizer import Tokenizer
-from minidist.validation import check_writable
 
 log = background_logger(__name__)
 PAGE_FORMAT = 3  # Of the data in a page. Older pages still open, since each holds the code that reads it.
@@ -182,7 +182,7 @@ def write_trace(name: str, trace: dict[str, Any]) -> None:
         return
     # Inside a script element only "<" can start markup, and JSON lets us escape it.
     data = json.dumps(trace, separators=(",", ":")).replace("<", "\\u003c")
-    page = files("minidist.tools").joinpath("trace.html").read_text(encoding="utf-8")
+    page = files("minidist.trace").joinpath("page.html").read_text(encoding="utf-8")
     Path(name).write_text(page.replace("TRACE_DATA", data), encoding="utf-8")
 
 

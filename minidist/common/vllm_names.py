@@ -10,9 +10,9 @@ import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from minidist.errors import InvalidArgument
+from minidist.common.errors import InvalidArgument
+from minidist.common.validation import Json
 
-Options = dict[str, Any]
 Values = tuple[Any, ...] | range | re.Pattern[str]  # A pattern is matched against the value as text.
 
 ANY = re.compile(".*", re.DOTALL)
@@ -25,7 +25,7 @@ class Rule(NamedTuple):
     names: list[str]
     values: Values
     note: str
-    ours: Callable[[str, Any], Options] = lambda name, value: {}
+    ours: Callable[[str, Any], Json] = lambda name, value: {}
 
     @property
     def is_switch(self) -> bool:
@@ -39,7 +39,7 @@ class Rule(NamedTuple):
         return value in self.values or str(value) in self.values  # As text, for torch's dtypes.
 
 
-def spelling(names: str, values: Values, note: str, ours: Callable[[str, Any], Options]) -> Rule:
+def spelling(names: str, values: Values, note: str, ours: Callable[[str, Any], Json]) -> Rule:
     return Rule("spelling", names.split(), values, note, ours)
 
 
@@ -92,7 +92,6 @@ ENGINE = [
     true("disable_custom_all_reduce", EITHER, "The collectives are torch's own."),
     true("compilation_config", (0, {}), "Nothing is compiled."),
     true("max_logprobs", range(101), "A request may ask for up to 100."),
-    true("logprobs_mode", ("raw_logprobs",), "They are taken before penalties, temperature and filters."),
     true("guided_decoding_backend", ("auto", "guidance"), "Structured output uses llguidance."),
     true("enable_auto_tool_choice enable_reasoning", ON, "Tool calls and reasoning are parsed with no flag."),
     true("chat_template_content_format", ("auto", "string"), "A template gets each message's content as text."),
@@ -108,7 +107,8 @@ ENGINE = [
     refused("task runner", "Leave it out. Every engine also embeds, from the last token; there is no other pooling."),
     refused("enable_chunked_prefill", "To keep prompts whole, raise `max_num_batched_tokens` to the context."),
     refused("distributed_executor_backend", "Leave it out on one host. Across hosts, use `listen`."),
-    refused("max_logprobs logprobs_mode", "Leave it out. A request gets up to 100, from before penalties and filters."),
+    refused("max_logprobs", "Leave it out. A request gets up to 100."),
+    refused("logprobs_mode", "Use raw_logprobs or processed_logprobs.", ("raw_logits", "processed_logits")),
     refused("enable_lora lora_modules max_loras max_lora_rank", USE_AN_ADAPTER),
     refused("enable_expert_parallel", "Use `tensor_parallel_size`, which also divides the experts' weights."),
     refused("enable_sleep_mode", "Close the engine to free its memory."),
@@ -152,23 +152,23 @@ CALL = [
 ]
 
 
-def engine_options(given: Mapping[str, Any]) -> Options:
+def engine_options(given: Mapping[str, Any]) -> Json:
     """The keywords of `LLM(...)`, in our spelling."""
     return _translate(ENGINE, given)
 
 
-def sampling_options(given: Mapping[str, Any]) -> Options:
+def sampling_options(given: Mapping[str, Any]) -> Json:
     """The keywords of `SamplingParams(...)`, in our spelling."""
     return _translate(SAMPLING, given)
 
 
-def call_options(given: Mapping[str, Any]) -> Options:
+def call_options(given: Mapping[str, Any]) -> Json:
     """What is left of the keywords of `generate` or `chat` once vLLM's own are dealt with."""
     return _translate(CALL, given)
 
 
-def _translate(rules: list[Rule], given: Mapping[str, Any]) -> Options:
-    options: Options = {}
+def _translate(rules: list[Rule], given: Mapping[str, Any]) -> Json:
+    options: Json = {}
     theirs = {name for rule in rules for name in rule.names}
     for name, value in given.items():
         rule = next((rule for rule in rules if rule.matches(name, value)), None) if name in theirs else None

@@ -5,7 +5,7 @@ import pytest
 from playwright.sync_api import expect
 
 from minidist.cli import main
-from minidist.tools import trace as recorder
+from minidist.trace import recorder
 from tests.tiny import greedy, prompts, save_model
 
 MARKUP = "</script><img src=x onerror=boom()><!--"

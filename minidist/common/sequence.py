@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
-from minidist.engine.plans import Chunk, ChunkResult, Sampling, Tables
-from minidist.outputs import FinishReason
-from minidist.sampling_params import SamplingParams
+from minidist.common.outputs import FinishReason
+from minidist.common.plans import Chunk, ChunkResult, Sampling, Tables
+from minidist.common.sampling_params import SamplingParams
 
 
 class State(Enum):

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-from minidist.errors import InvalidArgument
-from minidist.options import EngineOptions
-from minidist.validation import check_names, check_number
+from minidist.common.errors import InvalidArgument
+from minidist.common.options import EngineOptions
+from minidist.common.validation import check_names, check_number
 
 
 class Policy(NamedTuple):

@@ -17,9 +17,10 @@ from typing import Annotated, Any, TypeVar, cast, dataclass_transform
 import pydantic
 from pydantic.fields import FieldInfo
 
-from minidist.errors import InvalidArgument, UnknownName
+from minidist.common.errors import InvalidArgument, UnknownName
 
 T = TypeVar("T")
+Json = dict[str, Any]  # A JSON object: a config, a schema, a message or a set of options.
 STRICT = pydantic.ConfigDict(strict=True, allow_inf_nan=False)
 MAX_ITEMS = 2**20  # More than any option's list may hold, so that a huge `range` is never spelled out.
 MAX_BYTES = 16 * 2**20

@@ -6,9 +6,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from minidist.model.spec import CacheKind, ModelSpec
-from minidist.options import EngineOptions, ReplicaLayout
-from minidist.sampling_params import SamplingParams
+from minidist.common.options import EngineOptions, ReplicaLayout
+from minidist.common.sampling_params import SamplingParams
+from minidist.common.spec import CacheKind, ModelSpec
 
 Tables = list[list[int]]  # A sequence's block table in each cache group. Most models have one group.
 

@@ -10,11 +10,12 @@ import pytest
 import torch
 from waitress import wasyncore
 
-from minidist import LLM, EngineArgs, SamplingParams, vllm_names
+from minidist import LLM, EngineArgs, SamplingParams
 from minidist.cli import main, parse
-from minidist.options import EngineOptions
+from minidist.common import vllm_names
+from minidist.common.options import EngineOptions
+from minidist.common.validation import declared
 from minidist.serving import server
-from minidist.validation import declared
 from tests.tiny import assert_matches, greedy, tokens
 
 PROMPTS = ["My dog is called", "Rivers flow to", "Two and two make"]

@@ -11,10 +11,10 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any
 
+from minidist.common.errors import InvalidArgument
+from minidist.common.validation import refuse
 from minidist.engine.engine import Engine
-from minidist.errors import InvalidArgument
 from minidist.model.loading.files import ModelFiles
-from minidist.validation import refuse
 
 
 class WeightUpdates:

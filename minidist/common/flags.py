@@ -11,10 +11,10 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from minidist import vllm_names
-from minidist.errors import InvalidArgument
-from minidist.options import DEFAULT_MODEL, EngineOptions
-from minidist.validation import check_names, declared, parse_json
+from minidist.common import vllm_names
+from minidist.common.errors import InvalidArgument
+from minidist.common.options import DEFAULT_MODEL, EngineOptions
+from minidist.common.validation import check_names, declared, parse_json
 
 SHORT_FLAGS = {
     "tensor_parallel_size": ["-tp"],

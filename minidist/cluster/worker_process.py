@@ -19,7 +19,8 @@ from typing import TYPE_CHECKING, Any
 from minidist.cluster.handshake import Join
 from minidist.cluster.link import Link, cluster_key
 from minidist.cluster.wire import Failure, PlanDecoder, PlanDelta
-from minidist.engine.plans import (
+from minidist.common.errors import InvalidArgument
+from minidist.common.plans import (
     Assignment,
     CancelTransfer,
     LoadWeights,
@@ -28,10 +29,9 @@ from minidist.engine.plans import (
     Transfer,
     WeightsLoaded,
 )
-from minidist.errors import InvalidArgument
+from minidist.common.plugins import load_plugins
 from minidist.platform.heartbeat import Heartbeat
 from minidist.platform.logs import BackgroundStream, flush, show_logs
-from minidist.plugins import load_plugins
 
 if TYPE_CHECKING:
     from minidist.parallel.transfer import Transfers

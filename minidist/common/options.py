@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from minidist import vllm_names
-from minidist.errors import InvalidArgument
-from minidist.validation import option, refuse, validated
+from minidist.common import vllm_names
+from minidist.common.errors import InvalidArgument
+from minidist.common.validation import option, refuse, validated
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUNDINGS = ("int8", "fp8", "int4")
@@ -66,6 +66,9 @@ class EngineOptions:
     generation_config: Literal["auto", "vllm", "none"] = option(
         "auto",
         "With auto, the checkpoint's sampling defaults fill in what a caller leaves out. The others are neutral.",
+    )
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = option(
+        "raw_logprobs", "Raw ones are the model's. Processed ones are of the distribution that was sampled from."
     )
     chat_template: str | None = option(None, "A file, or the template itself, in place of the model's.")
     tool_call_parser: str = option("auto", "The model's format for tool calls, such as hermes. Auto detects it.")

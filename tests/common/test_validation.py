@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minidist.errors import InvalidArgument
-from minidist.validation import MAX_DEPTH, parse_json
+from minidist.common.errors import InvalidArgument
+from minidist.common.validation import MAX_DEPTH, parse_json
 
 AWKWARD_TEXT = st.text('[]{}:"\\é,', max_size=6)
 

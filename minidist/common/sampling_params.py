@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, Strict
 
-from minidist import vllm_names
-from minidist.errors import InvalidArgument
-from minidist.validation import option, plain_json, refuse, validated
+from minidist.common import vllm_names
+from minidist.common.errors import InvalidArgument
+from minidist.common.validation import option, plain_json, refuse, validated
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 100
