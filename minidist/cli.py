@@ -1,6 +1,7 @@
 """The `minidist` command. Exit status: 0 done, 1 some or all of the work failed, 2 bad usage."""
 
 import argparse
+import io
 import os
 import sqlite3
 import sys
@@ -37,6 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if sys.stderr is None:  # After 2>&-, a result file could be given that number, and with it the workers' logs.
         _discard(2)
         sys.stderr = open(2, "w", errors="backslashreplace", closefd=False)  # noqa: SIM115
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # On Windows, a pipe or a file would get the code page.
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         arguments = parse(words)
         show_logs()

@@ -5,19 +5,18 @@ knows an answer wherever its row has moved. An index says where each row's line 
 order replaces the file in one step. So a kill at any moment loses nothing.
 """
 
-import fcntl
 import itertools
 import json
 import logging
 import os
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+import filelock
 from tqdm import tqdm
 
 from minidist.batch.settings import Contexts, Migration
@@ -87,8 +86,7 @@ def _readable(task: Task, result: Json) -> str:
         lines += [f"reasoning: {choice['reasoning']}"] if "reasoning" in choice else []
         lines.append(f"[{choice['error']}]" if "error" in choice else choice["text"])
     lines += [f"{key}: {json.dumps(result[key])}" for key in ("prompt_logprobs", "logprobs") if key in result]
-    text = CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], "\n".join([*lines, ""]))
-    return text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)
+    return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], "\n".join([*lines, ""]))
 
 
 class ResultFile:
@@ -102,13 +100,11 @@ class ResultFile:
         self._finished = False
         self._again = "run the same command again" + (", but without --overwrite" if overwrite else "")
         with ExitStack() as stack:
+            stack.enter_context(_only_writer(self._path, name))
             self._created = not self._path.exists()
             self._file = stack.enter_context(self._path.open("a+b", buffering=0))
+            self._stat = os.fstat(self._file.fileno())
             self._index = stack.enter_context(closing(database(INDEX)))
-            try:
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InvalidArgument(f"Another run is writing {name}. Wait, or choose another --output.") from None
             self._read_earlier_results()
             self._resources = stack.pop_all()
 
@@ -157,10 +153,13 @@ class ResultFile:
 
     def close(self) -> None:
         with self._resources:
+            if self._finished:
+                return
             if not self._size():
                 if self._created and self._is_at_its_path():
+                    self._file.close()
                     self._path.unlink()
-            elif not self._finished and not self._is_at_its_path():
+            elif not self._is_at_its_path():
                 self._replace(self._all_lines(), stale=[])
 
     def _read_earlier_results(self) -> None:
@@ -221,11 +220,12 @@ class ResultFile:
         copy = self._path.with_name(f".{self._path.name}.sorting")  # Always the same, so that kills leave no pile.
         try:
             _write(copy, "wb", lines)
-            copy.chmod(os.fstat(self._file.fileno()).st_mode)
+            copy.chmod(self._stat.st_mode)
             self._set_aside(stale)
             if self._path.exists() and not self._is_at_its_path():  # Somebody has put another file there.
                 with self._path.open("rb") as other:
                     self._set_aside(other)
+            self._file.close()  # Windows replaces no file that is open.
             copy.replace(self._path)
         finally:
             copy.unlink(missing_ok=True)
@@ -251,7 +251,8 @@ class ResultFile:
             yield from file
 
     def _line(self, start: int, size: int) -> bytes:
-        return os.pread(self._file.fileno(), size, start)
+        self._file.seek(start)
+        return self._file.read(size)
 
     def _append(self, data: bytes) -> None:
         while data:
@@ -261,7 +262,23 @@ class ResultFile:
         return os.fstat(self._file.fileno()).st_size
 
     def _is_at_its_path(self) -> bool:
-        return self._path.exists() and os.path.samestat(self._path.stat(), os.fstat(self._file.fileno()))
+        return self._path.exists() and os.path.samestat(self._path.stat(), self._stat)
+
+
+@contextmanager
+def _only_writer(path: Path, name: str) -> Iterator[None]:
+    """The lock is on a file of its own, since on Windows a lock on the results would keep their readers out too."""
+    lock = filelock.FileLock(path.with_name(f".{path.name}.lock"))
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise InvalidArgument(f"Another run is writing {name}. Wait, or choose another --output.") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows refuses, and there the release removes it.
+            os.unlink(lock.lock_file)
+        lock.release()
 
 
 def _result_at_end_of(line: bytes) -> tuple[int, Json] | None:
