@@ -1,18 +1,14 @@
 """Runs the app on waitress until SIGTERM, Ctrl-C or the engine's end, and then lets what is running finish."""
 
-import contextlib
 import gc
 import json
 import logging
-import resource
 import signal
 import socket
 import sys
 import threading
-import time
 from typing import Any, cast
 
-import psutil
 from flask import Flask
 from waitress.channel import HTTPChannel
 from waitress.server import create_server
@@ -21,22 +17,19 @@ from waitress.task import ErrorTask, ThreadedTaskDispatcher
 from minidist.common.errors import EngineError, InvalidArgument
 from minidist.common.validation import MAX_BYTES, TOO_LARGE
 from minidist.llm import LLM
-from minidist.serving.traffic import Traffic
+from minidist.platform.sockets import STOP_SIGNALS, listening_socket, room_for_sockets
+from minidist.serving.traffic import Traffic, wait_until
 from minidist.serving.wire import ApiError
 
 log = logging.getLogger(__name__)
 SPARE_PLACES = 16  # Connections beyond one for each queued request, so that /health and refusals never wait.
-STALLED_READER_SECONDS = 120
-HEALTH_CHECK_SECONDS = 0.25
+STALLED_READER_SECONDS = 120  # A client that never reads must not hold its thread for ever.
 LAST_WRITES_SECONDS = 2
 
 
 def bind(host: str, port: int) -> socket.socket:
     """Claim the port before the model loads. Until `serve`, connections are refused rather than left waiting."""
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    if hasattr(socket, "TCP_USER_TIMEOUT"):  # A client that never reads must not hold its thread for ever.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_READER_SECONDS * 1000)
+    listener = listening_socket(socket.AF_INET6 if ":" in host else socket.AF_INET, STALLED_READER_SECONDS)
     try:
         listener.bind((host, port))
     except OSError as error:
@@ -55,20 +48,17 @@ def serve(llm: LLM, app: Flask, listener: socket.socket, grace: float) -> None:
     sys.setswitchinterval(0.001)
     gc.freeze()
     stop = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: stop.set())
     threading.Thread(target=server.run, name="minidist-http", daemon=True).start()
     log.info("Serving on http://%s:%d", *listener.getsockname()[:2])
-    while not stop.is_set() and llm.health() != "ended":
-        time.sleep(HEALTH_CHECK_SECONDS)
+    wait_until(lambda: stop.is_set() or llm.health() == "ended")
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A second Ctrl-C does not wait.
     if stop.is_set():
         log.info("Stopping. Running requests have %g s to finish.", grace)
     app.extensions["minidist"].drain(grace)
-    deadline = time.monotonic() + LAST_WRITES_SECONDS
-    while time.monotonic() < deadline and _is_writing(server):
-        time.sleep(0.02)
+    wait_until(lambda: not _is_writing(server), LAST_WRITES_SECONDS)
     if not stop.is_set():
         raise EngineError("The engine has ended, and so the server stops. The log above has the cause.")
 
@@ -80,7 +70,9 @@ def create_http_server(app: Flask, listener: socket.socket) -> Any:
         raise InvalidArgument("The limit on open files leaves no room for connections. Raise it with ulimit -n.")
     if connections < traffic.limit + SPARE_PLACES:
         traffic.limit = connections - SPARE_PLACES
-        log.warning("The limit on open files allows only %d requests at once. Raise it with ulimit -n.", traffic.limit)
+        log.info(
+            "The limit on open files allows only %d requests at once. On Unix, ulimit -n raises it.", traffic.limit
+        )
     server: Any = create_server(
         app,
         sockets=[listener],
@@ -118,22 +110,12 @@ def _is_writing(server: Any) -> bool:
 # A process that has run out of files cannot accept /health, or start a worker. So the server stays under its limit, and
 # makes room for a new connection by closing the one that has been idle longest. HTTP lets it: the client reconnects.
 
-RESERVED_FILES = 64  # For restarting workers, on top of twice what is open at the start.
 SPARE_CONNECTIONS = 8  # Waitress stops accepting at its own limit, so that must lie a little above ours.
 
 
 def connection_limit(busy: int, wanted: int) -> int:
     """How many connections may be open: `wanted` if the file limit can be raised that far, and `busy` if at all."""
-    reserved = 2 * psutil.Process().num_fds() + RESERVED_FILES
-    needed = reserved + 2 * wanted  # A large body waits in a temporary file.
-    soft, hard = (needed if n == resource.RLIM_INFINITY else n for n in resource.getrlimit(resource.RLIMIT_NOFILE))
-    if soft < needed:
-        with contextlib.suppress(ValueError, OSError):  # macOS has a ceiling below its hard limit.
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (min(needed, hard), resource.getrlimit(resource.RLIMIT_NOFILE)[1])
-            )
-            soft = min(needed, hard)
-    room = soft - reserved
+    room = room_for_sockets(2 * wanted)  # A large body waits in a temporary file.
     return min(wanted, room, max(busy, room // 2))
 
 

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 from minidist.common.errors import EngineError
@@ -29,13 +30,13 @@ class Traffic:
         self.draining = False
         self._llm = llm
         self._slots: set[Slot] = set()
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
         self._turns = {size: threading.Semaphore(count) for size, count in PREPARED_AT_ONCE.items()}
 
     def acquire(self) -> Slot:
         """Call it before any work is spent on a request, and `release` the slot when the response has ended."""
         self._llm.health()  # Raises in a forked child, where the engine's thread does not exist.
-        with self._changed:
+        with self._lock:
             if self.draining:
                 raise ApiError(503, "The server is shutting down.", code="shutting_down")
             if len(self._slots) >= self.limit:
@@ -56,23 +57,30 @@ class Traffic:
 
     def release(self, slot: Slot) -> None:
         """Aborts whatever the slot's call has not finished."""
-        with self._changed:
+        with self._lock:
             self._slots.remove(slot)
-            self._changed.notify_all()
         self._abort(slot)
 
     def drain(self, grace: float) -> None:
         """Refuse new work, let what runs finish for `grace` seconds, and then end the rest."""
-        with self._changed:
+        with self._lock:
             self.draining = True
-            self._changed.wait_for(lambda: not self._slots, grace)
+        wait_until(lambda: not self._slots, grace)
+        with self._lock:
             for slot in self._slots:
                 self._abort(slot)
-            self._changed.wait_for(lambda: not self._slots, ABORT_SECONDS)
+        wait_until(lambda: not self._slots, ABORT_SECONDS)
 
     def _abort(self, slot: Slot) -> None:
         if slot.call:
             self._llm.abort(slot.call.requests, wait=False)
+
+
+def wait_until(condition: Callable[[], bool], seconds: float = math.inf) -> None:
+    """For the main thread. It sleeps, because on Windows Ctrl-C does not interrupt the wait for a lock."""
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 def whole(call: Call, client_left: Callable[[], bool]) -> Iterator[str]:

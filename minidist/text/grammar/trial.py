@@ -4,16 +4,16 @@ llguidance compiles by recursion, so a long chain of references overflows its st
 grammars take it minutes. This file is that process too, and imports nothing of ours, so that it starts at once.
 """
 
-import contextlib
+import os
 import pickle
-import resource
-import signal
 import subprocess
 import sys
 import threading
+import time
 from dataclasses import dataclass
 from typing import Any, cast
 
+import psutil
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 # Seconds of CPU, bytes of memory, and how many may run at once. Nearly every grammar passes the first trial, and so
@@ -62,12 +62,17 @@ def survives(vocabulary: Vocabulary, grammar: str) -> bool:
 
 def _main() -> None:
     seconds, memory, grammar, *vocabulary = pickle.load(sys.stdin.buffer)
-    for kind, limit in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, memory)):
-        with contextlib.suppress(ValueError):  # It is lower already.
-            resource.setrlimit(kind, (limit, limit))
-    signal.setitimer(signal.ITIMER_PROF, seconds)  # Its signal ends the process.
+    process = psutil.Process()
+    if hasattr(process, "rlimit"):  # An overflow is an answer here, and no reason to leave a core file.
+        process.rlimit(psutil.RLIMIT_CORE, (0, 0))
     threading.stack_size(STACK)
-    threading.Thread(target=first_step, args=(Vocabulary(*vocabulary).indexed(), grammar)).start()
+    compiling = threading.Thread(target=first_step, args=(Vocabulary(*vocabulary).indexed(), grammar))
+    deadline = time.process_time() + seconds
+    compiling.start()
+    while compiling.is_alive():  # llguidance releases the interpreter's lock as it works.
+        if time.process_time() > deadline or process.memory_info().rss > memory:
+            os._exit(1)
+        compiling.join(0.005)
 
 
 if __name__ == "__main__":
