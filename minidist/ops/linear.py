@@ -27,6 +27,7 @@ def activate(x: Tensor, name: str, gated: bool) -> Tensor:
 
 class Linear:
     copied = False  # Whether the layer keeps a copy of its weight, in a layout of its own.
+    tokens_per_read = 8  # On a CPU, the arithmetic for so many tokens takes as long as reading the weight.
 
     def __init__(self, weight: Weight) -> None:
         self.weight, self.nbytes = weight, weight.nbytes

@@ -18,6 +18,7 @@ class PackedLinear(Linear):
     """oneDNN's kernel, in the weight's own type."""
 
     copied = True
+    tokens_per_read = 28  # In bf16.
 
     def __init__(self, weight: Weight) -> None:
         self._packed, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight.data), weight.bias
@@ -55,9 +56,17 @@ class HalfLinear(Linear):
 
 
 def fits_half(data: Tensor) -> bool:
-    """Whether float16 holds these numbers, to within a millionth of the largest."""
+    """Whether these are the numbers of a 16-bit checkpoint, and float16 holds them.
+
+    To be near such numbers is not enough: a trainer's step can be a millionth of a weight, and must not be lost.
+    """
     low, high = data.aminmax()
     peak = max(-low.item(), high.item())
-    if data.itemsize == 2 and 2**-5 <= peak <= torch.finfo(torch.float16).max:
-        return True  # In that range, float16 moves a bfloat16 by at most 2^-25.
-    return all((rows.half().float() - rows).abs_().max() <= peak * 2**-20 for rows in data.split(256))
+    # float16 holds every bfloat16 from 2^-17 up to its own limit, and moves a smaller one by at most 2^-25.
+    if 2**-5 <= peak <= torch.finfo(torch.float16).max and _holds(torch.bfloat16, data):
+        return True
+    return _holds(torch.float16, data)
+
+
+def _holds(dtype: torch.dtype, data: Tensor) -> bool:
+    return data.dtype == dtype or all(torch.equal(rows.to(dtype).to(data.dtype), rows) for rows in data.split(256))

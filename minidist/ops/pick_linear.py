@@ -35,6 +35,20 @@ def keeps_16_bits(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype == torch.float32 and _packs(HalfLinear, device, dtype)
 
 
+def tokens_per_read(device: torch.device, dtype: torch.dtype, bits: int) -> int:
+    """A step takes as long as reading weights of so many `bits`, and then as long again for every so many tokens.
+
+    It is a constant and not a timing, so that a request drafts the same tokens in every run.
+    """
+    if device.type != "cpu":
+        return 128
+    if bits >= 16:
+        in_bf16 = dtype == torch.bfloat16 and _packs(PackedLinear, device, dtype)
+        return (PackedLinear if in_bf16 else Linear).tokens_per_read
+    layers = (layer for layer in tuned_layers(device) if tuned() and layer.format == f"int{bits}")
+    return next((layer for layer in layers if works(layer, device, dtype)), QuantizedLinear).tokens_per_read
+
+
 def tuned_layers(device: torch.device) -> tuple[type[TunedLinear], ...]:
     return quantized_cpu.LAYERS if device.type == "cpu" else quantized_cuda.LAYERS
 

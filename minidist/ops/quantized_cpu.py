@@ -71,6 +71,7 @@ class Int4Linear(TunedLinear):
     """The kernel widens the weight in registers, again for every few rows, and takes its input in bf16."""
 
     format, copied = "int4", True
+    tokens_per_read = 4 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 2
     FEW_ROWS = 64  # Beyond these, widening the weight once for all rows is cheaper.
     SLAB = 256  # Outputs to widen at a time.
 

@@ -12,7 +12,7 @@ from minidist.ops.experts import GroupedExperts, LoopedExperts, grouping_works
 from minidist.ops.linear import Linear
 from minidist.ops.norm import ShortRMSNorm, rms_norm
 from minidist.ops.packed import HalfLinear, PackedLinear
-from minidist.ops.pick_linear import make_linear
+from minidist.ops.pick_linear import make_linear, tokens_per_read
 from minidist.ops.quantized import QuantizedLinear
 from minidist.ops.quantized_cpu import Int4Linear, Int8Linear, WideningInt8Linear
 from minidist.ops.weight import FP8, Weight, dequantize, from_groups, quantize, rotate, widen
@@ -76,6 +76,26 @@ def test_a_float32_layer_keeps_16_bits_only_where_nothing_is_lost(saved, size, k
     for rows in (1, 9, 300):
         x = torch.randn(rows, 140)[:, :70]
         assert error(layer(x), F.linear(x.double(), weight.data.double(), weight.bias.double())) < 1e-6
+
+
+@x86
+@pytest.mark.parametrize("saved", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("step", [1e-8, 5e-7, 1e-5])
+def test_a_float32_layer_keeps_a_trainers_smallest_step(saved, step):
+    before = torch.randn(300, 64) / 50
+    before[0, 0] = 20
+    before = before.to(saved).float()
+    assert type(make_linear(Weight(before), torch.float32)) is HalfLinear
+    for rows in (slice(None), slice(-1, None)):
+        after = before.clone()
+        after[rows] += step
+        assert torch.equal(make_linear(Weight(after), torch.float32)(torch.eye(64)).T, after)
+
+
+def test_fewer_draft_tokens_pay_in_4_bits_than_in_16_and_most_on_a_gpu():
+    cpu, gpu = torch.device("cpu"), torch.device("cuda")
+    in_4, in_16, on_gpu = (tokens_per_read(d, torch.float32, bits) for d, bits in [(cpu, 4), (cpu, 16), (gpu, 16)])
+    assert 0 < in_4 < in_16 < on_gpu
 
 
 @x86
