@@ -11,10 +11,7 @@ from types import SimpleNamespace
 
 from minidist.cluster import launcher, worker_process
 
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["minidist.worker.startup", "minidist.parallel.transfer", "minidist.cluster.worker_process"]
-)
+PRELOADED = ["minidist.worker.startup", "minidist.parallel.transfer", worker_process.__name__]
 
 
 def run_worker(arguments, environment, folder):
@@ -31,7 +28,9 @@ class ForkedWorker:
 
     def __init__(self, command, env, **how):
         arguments = command[command.index(worker_process.__name__) + 1 :]
-        self._process = CONTEXT.Process(target=run_worker, args=(arguments, env, os.getcwd()))
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(PRELOADED)
+        self._process = context.Process(target=run_worker, args=(arguments, env, os.getcwd()))
         self._process.start()
         self.kill, self.wait = self._process.kill, self._process.join
 
@@ -40,4 +39,5 @@ class ForkedWorker:
 
 
 def install():
-    launcher.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": ForkedWorker})
+    if sys.platform == "linux":  # Windows cannot fork, and macOS's libraries do not survive it.
+        launcher.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": ForkedWorker})

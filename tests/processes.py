@@ -8,8 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
+import pytest
 
 ROOT = Path(__file__).parents[1]
+
+
+def posix_only(needed):
+    return pytest.mark.skipif(sys.platform == "win32", reason=f"Windows has no {needed}.")
 
 
 def wait_until(condition, timeout=60):
@@ -39,7 +44,7 @@ def python(*arguments):
 @contextmanager
 def started(command, **how):
     """A process that is ended, with all that it started, when the block is left."""
-    process = subprocess.Popen(command, cwd=ROOT, text=True, **how)
+    process = subprocess.Popen(command, cwd=ROOT, **{"encoding": "utf-8"} | how)
     try:
         yield process
     finally:
