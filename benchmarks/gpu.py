@@ -66,7 +66,7 @@ def measure(case: str, model: str, device: str, dtype: str, most_tokens: int) ->
         with LLM(folder, load_format="dummy", device=device, dtype=dtype, max_model_len=2048, **CASES[case][1]) as llm:
             rates = {name: rate(ours, name) for name in ("single", "chat")}
             counts = [f"{name} {count:,}" for name in COUNTERS if (count := getattr(llm.stats(), name))]
-            return rates | {"notes": ", ".join([llm.ranks()[0].ready.kind.split()[-1], *counts])}
+            return rates | {"notes": ", ".join([llm.ranks()[0].ready.attention, *counts])}
 
 
 def run_apart(case: str, seconds: float) -> dict[str, Any] | str:

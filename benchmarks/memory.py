@@ -25,7 +25,7 @@ def empty_worker() -> int:
 def whole_size(llm: LLM) -> int:
     rank = llm.ranks()[0]
     whole = Shard(rank.assignment.spec, ReplicaLayout(), 0)
-    return whole.num_parameters * (4 if "float32" in rank.ready.kind else 2)
+    return whole.num_parameters * (4 if rank.ready.dtype == "float32" else 2)
 
 
 def main() -> None:

@@ -22,7 +22,7 @@ TOLERANCES = {"float32": 1e-3, "bfloat16": 0.3, "float16": 0.05}  # The default 
 def test_an_engine_with_default_settings_matches_the_reference(model, monkeypatch, layout):
     monkeypatch.setattr(launcher, "subprocess", subprocess)  # Workers start afresh, and are not forked.
     with LLM(model, **layout) as llm:
-        tolerance = TOLERANCES[llm.ranks()[0].ready.kind.split()[1]]
+        tolerance = TOLERANCES[llm.ranks()[0].ready.dtype]
         for _ in range(2):  # The second time from the prefix cache.
             assert_matches(model, llm.generate(prompts(3, 64, 300), greedy()), tolerance)
         stats = llm.stats()

@@ -8,27 +8,26 @@ import secrets
 import socket
 import time
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import count
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from minidist.cluster.handshake import Dismiss, Join, Listener
 from minidist.cluster.launcher import Launcher
 from minidist.cluster.link import Link
 from minidist.cluster.replica import RankProcess, Replica, Slot, place
+from minidist.cluster.update import ClusterUpdate
 from minidist.cluster.wire import Failure, PlanEncoder
 from minidist.common.errors import EngineError, InvalidArgument
 from minidist.common.plans import (
     Assignment,
     Inbox,
-    LoadWeights,
     Order,
     PieceDone,
     Ready,
     ReplicaDown,
     ReplicaUp,
     StepDone,
-    SwitchWeights,
     UpdateWeights,
     WeightsLoaded,
 )
@@ -48,15 +47,6 @@ class Received(NamedTuple):
     message: Any  # None once the link has ended.
 
 
-@dataclass
-class PendingUpdate:
-    asked: UpdateWeights
-    phase: Literal["waiting", "loading", "switching"] = "waiting"
-    replicas: dict[int, int] = field(default_factory=dict)  # Those that were told to load, each with its epoch.
-    loading: set[RankProcess] = field(default_factory=set)
-    error: str | None = None
-
-
 class Cluster:
     def __init__(self, base: Assignment, files: ModelFiles, inbox: Inbox) -> None:
         self.serving = False  # Until then any failure is final: it would only happen again.
@@ -66,7 +56,7 @@ class Cluster:
         self._size = sum(replica.layout.size for replica in self._replicas)
         self._slots: list[Slot] = []
         self._events: list[Any] = []  # For the loop.
-        self._update: PendingUpdate | None = None
+        self._update: ClusterUpdate | None = None
         self._rank_of_link: dict[Link, RankProcess] = {}
         self._first_ready: dict[tuple[int, int], Ready] = {}  # By replica and rank.
         self._first_digest: dict[tuple[int, int, int], int] = {}  # By the part of the model that a rank holds.
@@ -89,19 +79,25 @@ class Cluster:
         for posted in self._inbox.take():
             if isinstance(posted, Received):
                 self._on_message(*posted)
-            elif isinstance(posted, UpdateWeights):
-                self._update = PendingUpdate(posted)
             else:
                 self._events.append(posted)
         self._watch(has_requests)
-        if self._update:
-            self._advance_update(self._update)
+        if self._update and self._update.advance(self._now):
+            self._update = None
         events, self._events = self._events, []
         return events
 
     def send(self, replica: int, order: Order) -> None:
         if self._replicas[replica].state == "up":  # If not, the loop is about to hear so.
             self._replicas[replica].send(order)
+
+    def update_weights(self, update: UpdateWeights) -> None:
+        def commit() -> None:
+            """From here on, a rank that restarts loads the new weights too."""
+            self._base = replace(self._base, updates=update.updates)
+            self._first_digest.clear()
+
+        self._update = ClusterUpdate(update, self._replicas, commit, self._now, self._options.step_timeout)
 
     def interrupt(self) -> None:
         """The engine's thread loads nothing, so it is never busy for long."""
@@ -146,9 +142,7 @@ class Cluster:
         elif isinstance(message, Heartbeat):
             replica.on_heartbeat(rank, message, self._now)
         elif isinstance(message, WeightsLoaded) and self._update:
-            self._update.loading.discard(rank)
-            if self._update.phase == "loading":
-                self._update.error = self._update.error or message.error
+            self._update.on_loaded(rank, message.error)
         elif isinstance(message, Ready):
             self._on_ready(rank, replica, message)
         elif isinstance(message, Failure):
@@ -213,10 +207,10 @@ class Cluster:
         rank.ready, rank.is_ready = ready, True
         self._first_ready.setdefault((replica.index, rank.assignment.rank), ready)
         if all(rank.is_ready for rank in replica.ranks):
+            if self.serving and replica.state == "starting":
+                log.info("Replica %d is back.", replica.index)
             replica.state, replica.failed_starts, replica.moved_at = "up", 0, self._now
             self._events.append(ReplicaUp(replica.index, replica.ranks))
-            if self.serving and not self._update:
-                log.info("Replica %d is back.", replica.index)
 
     def _mismatch(self, rank: RankProcess, ready: Ready) -> str | None:
         """Every rank, now and after any restart, must run the same weights, and mean the same by a tensor."""
@@ -225,35 +219,9 @@ class Cluster:
         if self._first_digest.setdefault(part, ready.weights_digest) != ready.weights_digest:
             return "read other weights than the engine started with. Put the checkpoint back, or start a new engine"
         other = next(iter(self._first_ready.values()), ready)
-        if (ready.kind, ready.block_size) != (other.kind, other.block_size):
-            return f"runs as '{ready.kind}', but another rank as '{other.kind}'. Name one device and one dtype for all"
+        if (ready.runs_as, ready.block_size) != (other.runs_as, other.block_size):
+            return f"runs as '{ready.runs_as}', but another rank as '{other.runs_as}'. Name one device and one dtype"
         return None
-
-    # ---- New weights
-
-    def _advance_update(self, update: PendingUpdate) -> None:
-        """To the loop, every replica goes down and comes up again, and so with an empty cache."""
-        replicas = [replica for replica in self._replicas if replica.state != "abandoned"]
-        all_are_up = all(replica.state == "up" for replica in replicas)
-        if update.phase == "waiting" and all_are_up:
-            update.phase, update.loading = "loading", set(self._ranks)
-            for replica in replicas:
-                replica.state, replica.moved_at, update.replicas[replica.index] = "starting", self._now, replica.epoch
-                replica.send(LoadWeights(update.asked.updates))
-                self._events.append(ReplicaDown(replica.index, None))
-            for rank in self._ranks:
-                rank.is_ready = False
-        elif update.phase == "loading" and (update.error or not update.loading):
-            update.phase = "switching"
-            if not update.error:  # From here on, a rank that restarts loads the new weights too.
-                self._base = replace(self._base, updates=update.asked.updates)
-                self._first_digest.clear()
-            for replica in replicas:
-                if replica.ranks and replica.epoch == update.replicas[replica.index]:
-                    replica.send(SwitchWeights(to_new=not update.error))
-        elif update.phase == "switching" and all_are_up:
-            self._update = None
-            update.asked.done.set_result(update.error)
 
     # ---- Watching
 
@@ -282,9 +250,9 @@ class Cluster:
     def _fail(self, replica: Replica, cause: str, bad_argument: bool = False) -> None:
         if not self.serving:
             raise (InvalidArgument if bad_argument else EngineError)(f"The engine could not start: {cause}")
-        if self._update and self._update.phase == "loading":
-            self._update.error = self._update.error or cause
-        if replica.state == "up":
+        if self._update:
+            self._update.on_failure(cause)
+        if replica.state in ("up", "updating"):
             self._events.append(ReplicaDown(replica.index, cause))
         else:
             replica.failed_starts += 1

@@ -67,7 +67,7 @@ class RankProcess(Rank):
 class Replica:
     index: int
     layout: ReplicaLayout
-    state: Literal["unplaced", "starting", "up", "abandoned"] = "unplaced"
+    state: Literal["unplaced", "starting", "up", "updating", "abandoned"] = "unplaced"
     ranks: list[RankProcess] = field(default_factory=list)
     epoch: int = 0  # Counts its launches. Process groups are named by it, so no old message can reach a new rank.
     moved_at: float = 0.0  # When it last made progress, had nothing to do, or changed state.
@@ -86,14 +86,14 @@ class Replica:
             rank.link.send(message)
 
     def on_heartbeat(self, rank: RankProcess, beat: Heartbeat, now: float) -> None:
-        if beat.progress != rank.beat.progress or (self.state == "starting" and beat != rank.beat):
+        if beat.progress != rank.beat.progress or (self.state != "up" and beat != rank.beat):
             self.moved_at = now
         rank.beat = beat
 
     def diagnose(self, now: float, timeout: float) -> str | None:
         """What is wrong with it, if anything. A slow step is not a fault, as long as layers keep finishing."""
         silence = stall = timeout
-        if self.state == "starting":
+        if self.state != "up":  # It is loading weights.
             silence = max(timeout, LEAST_STARTUP_SILENCE)
             stall = silence if all(rank.beat.waiting for rank in self.ranks) else max(timeout, LEAST_STARTUP_STALL)
         elif not self.steps_in_flight:

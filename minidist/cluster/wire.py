@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 
 from minidist.common.plans import Chunk, Copy, StepPlan
 
+# Every field travels in every step, but for these, which cannot change; and the tables and the output, which only grow.
+SENT_ONCE = {"sampling": ("params", "prompt_ids"), "extras": ("hooks",)}
+
 
 class Failure(NamedTuple):
     """A worker's last word."""
@@ -55,9 +58,8 @@ class PlanEncoder(Recent):
         old_tables, num_sent = before
         known = [len(old) * (new[: len(old)] == old) for old, new in zip(old_tables, chunk.tables, strict=True)]
         tables = [table[count:] for table, count in zip(chunk.tables, known, strict=True)]
-        left_out: Any = None
-        sampling = sampling._replace(params=left_out, prompt_ids=(), output_ids=sampling.output_ids[num_sent:])
-        return ChunkDelta(chunk._replace(tables=tables, sampling=sampling, hooks=None), known)
+        chunk = chunk._replace(tables=tables, sampling=sampling._replace(output_ids=sampling.output_ids[num_sent:]))
+        return ChunkDelta(_with_constants_of(None, chunk), known)
 
 
 class PlanDecoder(Recent):
@@ -70,10 +72,17 @@ class PlanDecoder(Recent):
             before = self.chunks[chunk.seq_id]
             tables = [old[:count] + new for old, count, new in zip(before.tables, known, chunk.tables, strict=True)]
             output_ids = array("i", before.sampling.output_ids) + array("i", chunk.sampling.output_ids)
-            sampling = before.sampling._replace(
-                banned=chunk.sampling.banned, mask=chunk.sampling.mask, output_ids=output_ids
-            )
-            chunk = chunk._replace(tables=tables, sampling=sampling, hooks=before.hooks)
+            chunk = chunk._replace(tables=tables, sampling=chunk.sampling._replace(output_ids=output_ids))
+            chunk = _with_constants_of(before, chunk)
         if chunk.sampling:
             self.chunks[chunk.seq_id] = chunk
         return chunk
+
+
+def _with_constants_of(source: Chunk | None, chunk: Chunk) -> Chunk:
+    """`chunk`, with the fields that are sent once taken from `source`, or left out if there is none."""
+    for part, names in SENT_ONCE.items():
+        if own := getattr(chunk, part):
+            constants = {name: getattr(getattr(source, part, None), name, None) for name in names}
+            chunk = chunk._replace(**{part: own._replace(**constants)})
+    return chunk

@@ -69,26 +69,25 @@ class WorkerProcess:
     def _serve(self) -> None:
         from minidist.parallel.groups import Rendezvous
         from minidist.parallel.transfer import Transfers
-        from minidist.worker.startup import start_worker
+        from minidist.worker.startup import start_rank
 
         assignment = self.assignment
         load_plugins(assignment.options)
         rendezvous = Rendezvous(self.link.peer_host, assignment.store_port, self.link.own_host)
-        started = start_worker(assignment, self.heartbeat, rendezvous)
-        worker = started.worker
+        worker, ready, reloader = start_rank(assignment, self.heartbeat, rendezvous)
         self.transfers = Transfers(
             assignment, lambda group: worker.runner.pools[group], rendezvous, self.inbox.put, self.link.send
         )
         decoder = PlanDecoder(assignment.layout.pp)
-        self.link.send(started.ready)
+        self.link.send(ready)
         while True:
             self.heartbeat.waiting = True
             work = self.inbox.get()  # The only wait with no deadline, and never inside a collective.
             self.heartbeat.waiting = False
             if isinstance(work, LoadWeights):
-                self.link.send(WeightsLoaded(started.load(work.updates)))
+                self.link.send(WeightsLoaded(reloader.load(work.updates)))
             elif isinstance(work, SwitchWeights):
-                self.link.send(started.switch(work.to_new))
+                self.link.send(reloader.switch(work.to_new))
             elif not isinstance(work, PlanDelta):
                 work()  # Blocks that have arrived, to be written between steps.
             elif (results := worker.execute(decoder.decode(work))) and assignment.rank % assignment.layout.tp == 0:

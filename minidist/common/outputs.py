@@ -9,7 +9,7 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 @dataclass(frozen=True)
 class Logprob:
-    """A token's log-probability under the model, before penalties, temperature and filters. Rank 1 is the likeliest."""
+    """A token's log-probability of the kind that `logprobs_mode` names. Rank 1 is the likeliest."""
 
     logprob: float
     rank: int

@@ -24,6 +24,17 @@ class Sampling(NamedTuple):
     mask: bytes | None = None  # One bit for each token that a grammar allows, lowest first.
     prompt_ids: Sequence[int] = ()  # With `output_ids`, the history that penalties read.
     output_ids: Sequence[int] = ()
+    draft_masks: Sequence[bytes | None] = ()  # The mask after each draft token.
+
+
+class Extras(NamedTuple):
+    """What a request may ask of a chunk besides a token. Few do."""
+
+    embed: bool = False  # Return the last token's hidden state.
+    targets: Sequence[int] = ()  # The prompt token that follows each token, to be scored.
+    num_top_logprobs: int = 0  # How many of the likeliest tokens to report beside each target.
+    hooks: dict[str, Any] | None = None  # Layer hooks, with their arguments.
+    hidden_layers: Sequence[int] | None = None  # Return these layers' outputs.
 
 
 class Chunk(NamedTuple):
@@ -34,13 +45,9 @@ class Chunk(NamedTuple):
     tables: Tables
     sampling: Sampling | None = None  # Sample after the last known token, and after each draft token.
     seq_id: int = 0
-    embed: bool = False  # Return the last token's hidden state.
-    targets: Sequence[int] = ()  # The prompt token that follows each token, to be scored.
-    num_top_logprobs: int = 0  # How many of the likeliest tokens to report beside each target.
-    draft_masks: Sequence[bytes | None] = ()  # The chunk ends in this many draft tokens. Each has the mask after it.
+    num_drafts: int = 0  # It ends in this many draft tokens.
     draft_input: "Chunk | None" = None  # What the draft model must compute before it fills the draft tokens in.
-    hooks: dict[str, Any] | None = None  # Layer hooks, with their arguments.
-    hidden_layers: Sequence[int] | None = None  # Return these layers' outputs.
+    extras: Extras | None = None
 
     @property
     def end(self) -> int:
@@ -48,7 +55,11 @@ class Chunk(NamedTuple):
 
     @property
     def num_known(self) -> int:
-        return len(self.token_ids) - len(self.draft_masks)
+        return len(self.token_ids) - self.num_drafts
+
+    @property
+    def watches_layers(self) -> bool:
+        return bool(self.extras and (self.extras.hooks or self.extras.hidden_layers))
 
 
 class Copy(NamedTuple):
@@ -152,11 +163,23 @@ class PoolSize(NamedTuple):
 class Ready(NamedTuple):
     """A rank has loaded its weights and run a step."""
 
-    kind: str  # The device's type, the dtype and the attention back end. Ranks that exchange tensors must agree on it.
     block_size: int
     pools: list[PoolSize]
+    device: str = ""  # Its type, such as "cpu".
+    dtype: str = ""
+    attention: str = ""  # The back end.
     weight_bytes: int = 0
     weights_digest: int = 0  # Of what it read from the checkpoint. After a restart it must be the same.
+    tokens_per_read: int = 0  # So many tokens' arithmetic takes as long as reading the weights. With 0 it never drafts.
+
+    @property
+    def runs_as(self) -> str:
+        """Ranks that exchange tensors must agree on it."""
+        return f"{self.device} {self.dtype} {self.attention}"
+
+    @property
+    def kind(self) -> str:
+        return self.runs_as
 
 
 @dataclass(eq=False)
@@ -181,14 +204,14 @@ class ReplicaUp(NamedTuple):
 
 class ReplicaDown(NamedTuple):
     replica: int
-    cause: str | None  # None if it has not failed, but is loading new weights.
+    cause: str
 
 
 # ---- New weights. Every rank loads them beside its old ones, and only if all succeed does any switch.
 
 
 class UpdateWeights(NamedTuple):
-    """From the caller to the executor, once no request is left."""
+    """From the caller to the loop, which hands it to the executor once the requests before its barrier have ended."""
 
     updates: tuple[str, ...]
     done: "Future[str | None]"  # The reason, if the old weights stay.

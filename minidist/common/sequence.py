@@ -8,11 +8,14 @@ from array import array
 from collections import abc
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 from minidist.common.outputs import FinishReason
-from minidist.common.plans import Chunk, ChunkResult, Sampling, Tables
+from minidist.common.plans import Chunk, ChunkResult, Extras, Sampling, Tables
 from minidist.common.sampling_params import SamplingParams
+
+IN_ORDER = attrgetter("priority", "id")  # With no plugin all priorities are equal, and ids count arrivals.
 
 
 class State(Enum):
@@ -49,7 +52,7 @@ class RemoteKV(NamedTuple):
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
-    listener: Listener
+    listener: Listener = field(repr=False)  # A finished sequence has none.
     request_id: str
     prompt_ids: "array[int]"  # A request's choices share it, and `keys` too.
     params: SamplingParams
@@ -123,11 +126,19 @@ class Sequence:
             tables=self.tables.copy(),
             sampling=self._sampling() if caught_up and end < self.max_len else None,
             seq_id=self.id,
-            embed=caught_up and self.embed,
+            extras=self._extras(start, end),
+        )
+
+    def _extras(self, start: int, end: int) -> Extras | None:
+        params = self.params
+        if not (self.embed or self.needs_scores or params.layer_hooks or params.hidden_states):
+            return None
+        return Extras(
+            embed=self.embed and end == self.num_tokens,
             targets=self.prompt_ids[start + 1 : end + 1] if self.needs_scores else (),
-            num_top_logprobs=self.params.prompt_logprobs or 0,
-            hooks=self.params.layer_hooks or None,
-            hidden_layers=self.params.hidden_states,
+            num_top_logprobs=params.prompt_logprobs or 0,
+            hooks=params.layer_hooks,
+            hidden_layers=params.hidden_states,
         )
 
     def _sampling(self) -> Sampling:

@@ -4,7 +4,7 @@ import math
 import os
 import threading
 import time
-from concurrent.futures import Future
+from concurrent import futures
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal, Protocol
 from weakref import WeakSet
@@ -14,7 +14,7 @@ from minidist.common.options import EngineOptions
 from minidist.common.outputs import ReplicaStats, Stats, WorkerInfo
 from minidist.common.plans import Inbox, Rank, UpdateWeights
 from minidist.common.sequence import Sequence, State
-from minidist.engine.loop import Abort, Loop, Stop, Submit
+from minidist.engine.loop import Abort, LiftBarrier, Loop, RaiseBarrier, Stop, Submit
 from minidist.engine.scheduler import Scheduler
 from minidist.platform.host import release_team
 from minidist.platform.logs import background_logger
@@ -50,7 +50,6 @@ class Engine:
         self._num_submitted = 0  # Sequences.
         self._requests: WeakSet[Submission] = WeakSet()  # To be told if the engine ends.
         self._lock = threading.Lock()  # Between submitting and ending, so that no request falls in between.
-        self._draining = threading.Lock()  # Held while new weights wait for the earlier requests to end.
         self._closing = False
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="minidist-engine", daemon=True)
@@ -59,7 +58,7 @@ class Engine:
     def submit(self, requests: list[Submission]) -> None:
         self._check_process()
         release_team()  # The caller may have used torch, and its idle threads would slow ours.
-        with self._draining, self._lock:
+        with self._lock:
             self.check_running()
             self._num_submitted += sum(len(request.sequences) for request in requests)
             self._inbox.put(Submit([request.sequences for request in requests]))
@@ -77,14 +76,21 @@ class Engine:
             for request in requests:
                 request.wait(max(0, deadline - time.monotonic()))
 
-    def update_weights(self, updates: tuple[str, ...]) -> "Future[str | None]":
-        """Waits for the requests that were submitted. Any later one is queued behind the update."""
-        done: Future[str | None] = Future()
-        with self._draining:
-            for request in list(self._requests):
-                request.wait()
-            self._inbox.put(UpdateWeights(updates, done))
-        return done
+    def raise_barrier(self) -> None:
+        """Later requests wait until it is lifted. In between, call `update_weights` at most once."""
+        self.check_running()
+        self._inbox.put(RaiseBarrier())
+
+    def update_weights(self, updates: tuple[str, ...]) -> str | None:
+        """Waits until it has ended. Returns the reason, if the old weights stay."""
+        done: futures.Future[str | None] = futures.Future()
+        self._inbox.put(UpdateWeights(updates, done))
+        while not futures.wait([done], timeout=0.1).done:
+            self.check_running()
+        return done.result()
+
+    def lift_barrier(self) -> None:
+        self._inbox.put(LiftBarrier())
 
     def close(self) -> None:
         if os.getpid() != self._pid:  # The workers are the parent's.

@@ -8,8 +8,7 @@ from minidist.common.errors import EngineError
 from minidist.common.plans import Assignment, Inbox, Order, Rank, ReplicaUp, StepDone, StepPlan, UpdateWeights
 from minidist.platform.heartbeat import Heartbeat
 from minidist.platform.host import release_team
-from minidist.worker.reload import Reloader
-from minidist.worker.startup import start_worker
+from minidist.worker.startup import StartedRank, start_rank
 
 
 class LocalExecutor:
@@ -17,11 +16,11 @@ class LocalExecutor:
         self.serving = False
         self._rank, self._inbox = Rank(assignment, socket.gethostname(), os.getpid()), inbox
         self._heartbeat = Heartbeat()
-        self._started: Reloader | None = None
+        self._started: StartedRank | None = None
         self._done: list[Any] = []
 
     def start(self) -> None:
-        self._started = start_worker(self._rank.assignment, self._heartbeat)
+        self._started = start_rank(self._rank.assignment, self._heartbeat)
         self._rank.ready = self._started.ready
         self._done.append(ReplicaUp(0, [self._rank]))
 
@@ -29,15 +28,14 @@ class LocalExecutor:
         events, self._done = self._done + self._inbox.take(wait=not self._done), []
         if not events:
             release_team()  # Our idle threads would slow the caller's, or another engine's.
-        return [self._update(event) if isinstance(event, UpdateWeights) else event for event in events]
+        return events
 
-    def _update(self, update: UpdateWeights) -> ReplicaUp:
-        """The replica comes up anew, and so with an empty cache."""
+    def update_weights(self, update: UpdateWeights) -> None:
         assert self._started
-        error = self._started.load(update.updates)
-        self._rank.ready = self._started.switch(to_new=not error)
+        error = self._started.reloader.load(update.updates)
+        self._rank.ready = self._started.reloader.switch(to_new=not error)
+        self._done.append(ReplicaUp(0, [self._rank]))
         update.done.set_result(error)
-        return ReplicaUp(0, [self._rank])
 
     def send(self, replica: int, order: Order) -> None:
         assert self._started and isinstance(order, StepPlan)  # One rank has nobody to transfer to.

@@ -2,6 +2,10 @@
 
 The loop never waits for a particular step. A plan goes out, and its result comes back later as an event, among new
 requests and news of workers. So the same code drives one rank in this process, many in others, and a simulation.
+
+An update of the weights is a *barrier* in the order of arrivals. The router holds back every request that came after
+it, and the loop starts the update only once every request that came before it has ended. So no request is on any
+replica while the weights change, whichever replicas fail meanwhile.
 """
 
 import itertools
@@ -9,11 +13,12 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from minidist.common.options import EngineOptions
-from minidist.common.plans import Order, PieceDone, ReplicaDown, ReplicaUp, StepDone
+from minidist.common.plans import Order, PieceDone, ReplicaDown, ReplicaUp, StepDone, UpdateWeights
 from minidist.common.sequence import Sequence
 from minidist.engine.observer import Observers
+from minidist.engine.policy import priority_of
 from minidist.engine.router import Router
-from minidist.engine.scheduler import Scheduler, priority_of
+from minidist.engine.scheduler import Scheduler
 from minidist.parallel.split import Split
 
 
@@ -23,6 +28,14 @@ class Submit(NamedTuple):
 
 class Abort(NamedTuple):
     sequences: list[Sequence]
+
+
+class RaiseBarrier(NamedTuple):
+    """An update has been asked for. Its weights follow as `UpdateWeights`, unless they are refused at once."""
+
+
+class LiftBarrier(NamedTuple):
+    """The oldest update has ended, on the new weights or on the old."""
 
 
 class Stop(NamedTuple):
@@ -38,6 +51,9 @@ class Executor(Protocol):
     def send(self, replica: int, order: Order) -> None:
         """To every rank of the replica. They carry out their orders in turn."""
 
+    def update_weights(self, update: UpdateWeights) -> None:
+        """On every rank or on none. Each replica then comes up anew, with an empty cache, and `update.done` is set."""
+
 
 class Loop:
     def __init__(self, executor: Executor, options: EngineOptions, clock: Callable[[], float]) -> None:
@@ -45,6 +61,7 @@ class Loop:
         self.router = Router(options, self.observers)
         self.split = Split(self.router, executor.send)
         self._ids = itertools.count()
+        self._update: UpdateWeights | None = None
 
     def run(self) -> None:
         while True:
@@ -54,6 +71,9 @@ class Loop:
                 self.handle(event)
             for scheduler in self.router.schedulers.values():
                 self.start_steps(scheduler)
+            if self._update and self.router.is_drained():
+                self.executor.update_weights(self._update)
+                self._update = None
 
     def start_steps(self, scheduler: Scheduler) -> None:
         """Schedule until the replica is busy. That takes one step, or one for each stage of a pipeline."""
@@ -84,6 +104,13 @@ class Loop:
             case ReplicaDown(replica, cause):
                 self.split.on_replica_down(replica)
                 self.router.remove_replica(replica, cause)
+            case RaiseBarrier():
+                self.router.barriers.append(next(self._ids))
+            case UpdateWeights():
+                self._update = event
+            case LiftBarrier():
+                self.router.barriers.popleft()
+                self.router.deal_again()
 
     def _arrive(self, choices: list[Sequence]) -> None:
         for seq in choices:

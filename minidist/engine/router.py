@@ -4,14 +4,14 @@ The driver holds every token of every sequence, and a replica only their KV. So 
 simply queued again, and whichever replica gets them computes their KV anew.
 """
 
-from collections import abc
+from collections import abc, deque
 
 from minidist.common.options import EngineOptions
 from minidist.common.outputs import FinishReason, Stats
 from minidist.common.plans import Rank
-from minidist.common.sequence import Sequence, State
+from minidist.common.sequence import IN_ORDER, Sequence, State
 from minidist.engine.observer import Observers
-from minidist.engine.scheduler import IN_ORDER, Scheduler
+from minidist.engine.scheduler import Scheduler
 from minidist.engine.speculation import Speculator
 from minidist.kv.cache import KVCache
 
@@ -27,6 +27,7 @@ class Router:
         self.ranks: dict[int, abc.Sequence[Rank]] = {}
         # Only a queue, for the sequences that no replica can take at present.
         self.unplaced = Scheduler(KVCache(1, []), options, observers, self.counters, replica=-1)
+        self.barriers: deque[int] = deque()  # A sequence with a higher id waits there for an update of the weights.
 
     def place(self, *sequences: Sequence) -> None:
         """Queue them on one replica. A request's choices come together, so that they share their prompt there."""
@@ -39,6 +40,8 @@ class Router:
 
     def _route(self, seq: Sequence) -> Scheduler:
         """The least loaded replica for what `seq` needs next, with a bonus for holding its prefix."""
+        if self._is_behind_barrier(seq):
+            return self.unplaced
         roles = "both", "decode" if seq.output_ids else "prefill"
         candidates = [scheduler for scheduler in self.schedulers.values() if scheduler.role in roles]
         if len(candidates) < 2:
@@ -50,23 +53,36 @@ class Router:
 
         return min(candidates, key=cost)
 
-    # ---- Replicas come and go
-
-    def add_replica(self, replica: int, ranks: abc.Sequence[Rank]) -> None:
-        """The queues are dealt again, so that the newcomer gets its share."""
+    def deal_again(self) -> None:
+        """Place anew every sequence that holds no blocks."""
         movable = []
         for other in (self.unplaced, *self.schedulers.values()):
             movable += [seq for seq in other.waiting if seq.state is State.WAITING]
             other.waiting = [seq for seq in other.waiting if seq.state is State.SWAPPED]
-        self.ranks[replica], self.schedulers[replica] = ranks, self._make_scheduler(replica, ranks)
         for seq in sorted(movable, key=IN_ORDER):
             self.place(seq)
 
-    def remove_replica(self, replica: int, cause: str | None) -> None:
+    # ---- An update's barrier
+
+    def is_drained(self) -> bool:
+        """Whether every sequence that came before the barrier has ended."""
+        on_replicas = any(scheduler.running or scheduler.waiting for scheduler in self.schedulers.values())
+        return not on_replicas and all(map(self._is_behind_barrier, self.unplaced.waiting))
+
+    def _is_behind_barrier(self, seq: Sequence) -> bool:
+        return bool(self.barriers) and seq.id > self.barriers[0]
+
+    # ---- Replicas come and go
+
+    def add_replica(self, replica: int, ranks: abc.Sequence[Rank]) -> None:
+        self.ranks[replica], self.schedulers[replica] = ranks, self._make_scheduler(replica, ranks)
+        self.deal_again()  # So that the newcomer gets its share.
+
+    def remove_replica(self, replica: int, cause: str) -> None:
         """Its sequences go on by recompute, elsewhere or when it is back."""
         lost = self.schedulers.pop(replica)
         del self.ranks[replica]
-        self.counters.restarts += cause is not None
+        self.counters.restarts += 1
         for step in lost.in_flight:
             for seq in step.sequences:
                 seq.crashes += 1
@@ -94,7 +110,7 @@ class Router:
         cache = KVCache(ready.block_size, pools, self.options.enable_prefix_caching)
         role, stages = assignment.layout.role, assignment.layout.pp
         scheduler = Scheduler(cache, self.options, self.observers, self.counters, replica, role, stages)
-        if config := self.options.speculation:
+        if ready.tokens_per_read and (config := self.options.speculation):
             draft_context = assignment.draft.spec.max_positions if assignment.draft else 0
-            scheduler.speculator = Speculator(config, cache, self.counters, ready.kind.split()[0], draft_context)
+            scheduler.speculator = Speculator(config, cache, self.counters, ready, draft_context)
         return scheduler

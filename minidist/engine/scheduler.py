@@ -8,21 +8,19 @@ import math
 from bisect import bisect_left, insort
 from collections import deque
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from minidist.common.options import EngineOptions, Role
 from minidist.common.outputs import FinishReason, Stats
 from minidist.common.plans import Chunk, ChunkResult, Copy, StepPlan, Tables
-from minidist.common.plugins import SCHEDULING_POLICIES
-from minidist.common.sequence import Sequence, State
+from minidist.common.sequence import IN_ORDER, Sequence, State
 from minidist.engine.observer import Observers
+from minidist.engine.policy import rank_again
 from minidist.kv.cache import KVCache
+from minidist.kv.swap import swap_in, swap_out
 
 if TYPE_CHECKING:
     from minidist.engine.speculation import Speculator
-
-IN_ORDER = attrgetter("priority", "id")  # With no plugin all priorities are equal, and ids count arrivals.
 
 
 @dataclass(eq=False)
@@ -73,9 +71,7 @@ class Scheduler:
 
     def schedule(self) -> Step:
         """Spend one step's token budget, oldest sequence first."""
-        policy = SCHEDULING_POLICIES.get(self.options.scheduling_policy)
-        if policy and policy.every:
-            self._rank_again(policy.every)
+        rank_again(self)  # Only a plugin's policy changes the order.
         step = self._empty_step()
         self._continue_running(step)
         if not step.short_of_blocks:  # Admitting now would only evict again.
@@ -105,7 +101,7 @@ class Scheduler:
                 newest = self.running[-1]
                 if newest.state is State.BUSY:  # It can yield once its step returns.
                     return
-                self._preempt(newest)
+                self.preempt(newest)
                 if newest is seq:
                     return
 
@@ -120,9 +116,9 @@ class Scheduler:
         seq.state = State.BUSY
         return True
 
-    def _preempt(self, seq: Sequence) -> None:
+    def preempt(self, seq: Sequence) -> None:
         self.running.remove(seq)
-        if self.cache.swap_out(seq):
+        if swap_out(self.cache, seq):
             seq.state = State.SWAPPED
             self.counters.swap_outs += 1
             self.observers.record(seq, "swap_out")
@@ -139,7 +135,7 @@ class Scheduler:
         for seq in candidates:
             if not seq.remote_kv and not step.has_room_for(seq):  # A KV transfer costs the step nothing.
                 return
-            start = self._start_of(seq)
+            start = self.start_of(seq)
             if self.cache.next_block_is_coming(seq, start, self.running):
                 continue
             if not self.cache.has_room(seq, start):
@@ -147,29 +143,33 @@ class Scheduler:
             self.waiting.remove(seq)
             insort(self.running, seq, key=IN_ORDER)
             if seq.remote_kv:
-                missing = self.cache.admit(seq, start)  # It allocates, and says which blocks the cache did not have.
-                step.transfers.append((seq, missing))
-                seq.state = State.BUSY
+                self._pull_remote_kv(seq, start, step)
                 continue
             self.cache.plan_snapshots(seq, start, candidates)
-            self._admit(seq, start)
+            self._begin_running(seq, start)
             if not (seq.crashes and step.chunks):  # Otherwise it gets the next step to itself.
                 self._add_chunk(seq, step)
             if seq.crashes:
                 step.suspect = seq
 
-    def _start_of(self, seq: Sequence) -> int:
+    def start_of(self, seq: Sequence) -> int:
         """The position from which a waiting sequence would go on."""
         if seq.remote_kv:  # A prefill replica has computed all but the token that it sampled.
             return seq.num_tokens - 1
         return seq.num_computed if seq.state is State.SWAPPED else self.cache.match(seq)
 
-    def _admit(self, seq: Sequence, start: int) -> None:
+    def _pull_remote_kv(self, seq: Sequence, start: int, step: Step) -> None:
+        """In a split, it gets its blocks now, and is busy until a transfer has filled those that this cache lacks."""
+        missing = self.cache.allocate(seq, start)
+        step.transfers.append((seq, missing))
+        seq.state = State.BUSY
+
+    def _begin_running(self, seq: Sequence, start: int) -> None:
         if seq.state is State.SWAPPED:
-            self.cache.swap_in(seq)
+            swap_in(self.cache, seq)
             self.observers.record(seq, "swap_in")
         elif seq.num_cached_tokens is not None:  # It has run before.
-            self.cache.admit(seq, start)
+            self.cache.allocate(seq, start)
             self.observers.record(seq, "recompute")
         else:
             if seq.index == 0:
@@ -177,7 +177,7 @@ class Scheduler:
                 self.counters.prefix_hit_tokens += start
                 self.counters.cpu_hit_tokens += self.cache.num_on_host(seq, start)
             seq.num_cached_tokens = start
-            self.cache.admit(seq, start)
+            self.cache.allocate(seq, start)
             self.observers.record(seq, "prefill_begin")
         seq.state = State.RUNNING
 
@@ -218,9 +218,8 @@ class Scheduler:
             if error:
                 seq.error = error
                 return "error"
-            # A further token means that the last was a draft token, whose KV is there. No state includes one, though.
-            if seq.num_computed < seq.num_tokens and not self.cache.states:
-                self.cache.mark_computed(seq, seq.num_tokens)
+            if seq.num_computed < seq.num_tokens:  # The token before this one was a draft token, and right.
+                self.cache.accept_draft_token(seq)
             seq.output_ids.append(token_id)
             self.counters.generated_tokens += 1
             for observer in self.observers.all:
@@ -241,39 +240,3 @@ class Scheduler:
         self.observers.record(seq, "finished")
         seq.listener.on_finish(seq)
         del seq.listener  # Or the two would keep each other alive until the garbage collector came.
-
-    # ---- A plugin's policy that asks to be consulted again
-
-    def _rank_again(self, every: int) -> None:
-        """Sequences change places as they advance, and those that wait may preempt the ones that they now precede."""
-        due = [seq for seq in self.running if seq.num_output_tokens >= seq.ranked_at + every]
-        for seq in due:
-            seq.priority, seq.ranked_at = priority_of(seq, self.options.scheduling_policy), seq.num_output_tokens
-        self.running = sorted(self.running, key=IN_ORDER)
-        for seq in due:
-            if seq.error:
-                self.finish(seq, "error")
-        while self.running and self._should_yield(self.running[-1]):
-            self._preempt(self.running[-1])
-
-    def _should_yield(self, worst: Sequence) -> bool:
-        """Whether better sequences wait for want of a place in the batch, or of blocks."""
-        most = self.options.max_num_seqs
-        better = [seq for seq in self.waiting[:most] if IN_ORDER(seq) < IN_ORDER(worst)]
-        if not better or worst.state is State.BUSY:
-            return False
-        return len(self.running) + len(better) > most or not self.cache.has_room(better[0], self._start_of(better[0]))
-
-
-def priority_of(seq: Sequence, policy: str) -> float:
-    """A bug in a plugin's policy ends that sequence only, by setting its error."""
-    if policy == "fcfs":
-        return 0
-    try:
-        priority = float(SCHEDULING_POLICIES[policy].priority(seq))
-        if math.isnan(priority):
-            raise ValueError("it returned NaN")
-    except Exception as error:
-        seq.error = f"The scheduling policy {policy!r} failed: {type(error).__name__}: {error}"
-        return 0
-    return priority

@@ -9,19 +9,18 @@ never a sequence's own tokens, so nothing has to be taken back. The slots that a
 """
 
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from weakref import WeakKeyDictionary
 
 from minidist.common.options import SpeculativeConfig
 from minidist.common.outputs import Stats
-from minidist.common.plans import Chunk, ChunkResult
+from minidist.common.plans import Chunk, ChunkResult, Ready
 from minidist.common.sequence import Sequence
 from minidist.engine.scheduler import Step
 from minidist.kv.cache import KVCache
 
-# A step takes about as long as reading the weights, and then as long again for every so many tokens.
-TOKENS_PER_READ = {"cpu": 8, "cuda": 128}
 LOOKUP_PRIOR, DRAFT_PRIOR = 0.5, 0.7  # The chance that a draft token is right, until a sequence has shown otherwise.
 PRIOR_WEIGHT = 2  # In draft tokens.
 MEMORY = 0.9  # What a step's evidence still counts for in the next.
@@ -53,38 +52,49 @@ class History:
 
 class Speculator:
     def __init__(
-        self, config: SpeculativeConfig, cache: KVCache, counters: Stats, device: str, draft_context: int
+        self, config: SpeculativeConfig, cache: KVCache, counters: Stats, rank: Ready, draft_context: int
     ) -> None:
         """`draft_context` is the draft model's, or 0 if there is none."""
         self._config, self._cache, self._counters, self._draft_context = config, cache, counters, draft_context
-        self._tokens_per_read = TOKENS_PER_READ[device]
+        self._rank = rank
         self._draft_cost = COST_PRIOR
         self._histories: WeakKeyDictionary[Sequence, History] = WeakKeyDictionary()
         self._drafted_keys: dict[int, bytes] = {}  # What the draft model's pool holds in each block.
 
     def add_draft_tokens(self, step: Step) -> None:
-        # What one more token for every sequence would add to this step's time.
-        token_cost = len(step.chunks) / (self._tokens_per_read + len(step.chunks))
+        token_cost = self._token_cost(step)
         for place, (seq, chunk) in enumerate(zip(step.sequences, step.chunks, strict=True)):
-            is_watched = chunk.hooks or chunk.hidden_layers  # Those must never see a token that turns out wrong.
-            if is_watched or not (chunk.sampling and seq.output_ids and step.budget):
+            # A hook must never see a token that turns out wrong.
+            if chunk.watches_layers or not (chunk.sampling and seq.output_ids and step.budget):
                 continue
             history = self._histories.setdefault(seq, History())
             chunk = self._look_up(seq, chunk, history, token_cost, step)  # That costs nothing, so it goes first.
             # A grammar's masks are made here, before the step, so it cannot wait for the draft model's tokens.
-            if self._draft_context and not chunk.draft_masks and not seq.constraint:
+            if self._draft_context and not chunk.num_drafts and not seq.constraint:
                 chunk = self._ask_draft_model(seq, chunk, history, token_cost, step)
             step.chunks[place] = chunk
-            step.num_draft_tokens += len(chunk.draft_masks)
+            step.num_draft_tokens += chunk.num_drafts
+
+    def _token_cost(self, step: Step) -> float:
+        """What one more token for every sequence would add to this step's time, as a share of it.
+
+        A step reads the weights once. Each of its tokens adds some arithmetic, and reads its own keys and values.
+        """
+        rank, reads = self._rank, len(step.chunks) / self._rank.tokens_per_read
+        for pool in rank.pools:
+            span = pool.kind.span(rank.block_size)
+            blocks = sum(min(chunk.end / rank.block_size, span) for chunk in step.chunks)
+            reads += blocks * pool.block_bytes / max(rank.weight_bytes, 1)
+        return reads / (1 + reads)
 
     def update(self, step: Step, results: list[ChunkResult]) -> None:
         for seq, chunk, result in zip(step.sequences, step.chunks, results, strict=True):
-            if not (chunk.draft_masks and result.tokens):
+            if not (chunk.num_drafts and result.tokens):
                 continue
             history, num_right = self._histories[seq], len(result.tokens) - 1
             source = history.of_draft_model if chunk.draft_input else history.of_lookup
             source.right += num_right
-            source.checked += min(num_right + 1, len(chunk.draft_masks))  # Those after a wrong one tell nothing.
+            source.checked += min(num_right + 1, chunk.num_drafts)  # Those after a wrong one tell nothing.
             history.num_drafted = min(history.num_drafted, seq.num_tokens - 1)
             step.num_accepted += num_right
         self._counters.draft_tokens += step.num_draft_tokens
@@ -94,7 +104,7 @@ class Speculator:
     def _learn_draft_cost(self, step: Step, results: list[ChunkResult]) -> None:
         """The draft model makes one pass for each draft token of the chunk that has the most."""
         asked = [(chunk, chunk.draft_input) for chunk in step.chunks if chunk.draft_input]
-        passes = max((len(chunk.draft_masks) for chunk, _ in asked), default=0)
+        passes = max((chunk.num_drafts for chunk, _ in asked), default=0)
         if not passes:  # The estimate fades, so that a draft model that once seemed too dear gets another try.
             self._draft_cost += COST_WEIGHT / 10 * (COST_PRIOR - self._draft_cost)
         elif all(len(new.token_ids) <= 2 for _, new in asked):  # Catching up on more would count as a pass's cost.
@@ -108,8 +118,7 @@ class Speculator:
         token_ids = look_up(seq.tokens(0, seq.num_tokens), config.prompt_lookup_max, config.prompt_lookup_min, count)
         masks = seq.constraint.masks(token_ids)[1:] if seq.constraint and token_ids else [None] * len(token_ids)
         count = self._make_room(seq, len(masks), step)
-        token_ids = [*chunk.token_ids, *token_ids[:count]]
-        return chunk._replace(token_ids=token_ids, tables=seq.tables.copy(), draft_masks=masks[:count])
+        return _with_drafts(seq, chunk, token_ids[:count], masks[:count])
 
     def _ask_draft_model(self, seq: Sequence, chunk: Chunk, history: History, token_cost: float, step: Step) -> Chunk:
         """The draft model computes a sequence only when it is to propose, so it may first have to catch up."""
@@ -123,12 +132,8 @@ class Speculator:
         count = self._make_room(seq, count, step) if end == seq.num_tokens else 0
         self._note_drafted(seq, start, end)
         history.num_drafted, history.drafted_blocks = end + max(count - 1, 0), seq.tables[0]
-        return chunk._replace(
-            token_ids=[*chunk.token_ids, *[0] * count],
-            tables=seq.tables.copy(),
-            draft_masks=[None] * count,
-            draft_input=Chunk(seq.tokens(start, end), start, tables=[]),
-        )
+        chunk = _with_drafts(seq, chunk, [0] * count, [None] * count)  # The ranks fill them in.
+        return chunk._replace(draft_input=Chunk(seq.tokens(start, end), start, tables=[]))
 
     def _num_worth_drafting(self, source: Acceptance, cost: float) -> int:
         """One more draft token is worth it while it yields more tokens for its time than the step does so far."""
@@ -167,6 +172,16 @@ class Speculator:
         keys = seq.block_keys(end // size * size, size)
         for place in range(max(start // size - 1, 0), len(table)):
             self._drafted_keys[table[place]] = keys[place] if place < len(keys) else b""
+
+
+def _with_drafts(seq: Sequence, chunk: Chunk, drafts: list[int], masks: Iterable[bytes | None]) -> Chunk:
+    assert chunk.sampling
+    return chunk._replace(
+        token_ids=[*chunk.token_ids, *drafts],
+        num_drafts=len(drafts),
+        tables=seq.tables.copy(),
+        sampling=chunk.sampling._replace(draft_masks=list(masks)),
+    )
 
 
 def look_up(tokens: "array[int]", longest: int, shortest: int, count: int) -> list[int]:

@@ -121,7 +121,7 @@ def _log_ranks(ranks: list[Rank]) -> None:
         rows.append(
             (*who, f"{layers.start}-{layers.stop - 1}", format_size(ready.weight_bytes), device_pool, host_pool)
         )
-    log.info("Running as %s:\n%s", ready.kind, format_table(rows))
+    log.info("Running as %s:\n%s", ready.runs_as, format_table(rows))
 
 
 def _describe(pool: PoolSize, blocks: int, block_size: int) -> str:

@@ -27,20 +27,19 @@ class WeightUpdates:
     def apply(self, weights: Any) -> None:
         if self._engine.options.listen and not isinstance(weights, str | os.PathLike):
             raise InvalidArgument("Across hosts, save the weights in a folder that every host can read, and give that.")
-        self._engine.check_running()
-        self._thread.submit(self._apply, weights, _tensors(weights)).result()
+        self._engine.raise_barrier()  # Here, and not after the slow saving, so that no later request slips past.
+        self._thread.submit(self._apply, weights).result()
 
-    def _apply(self, weights: Any, tensors: dict[str, Any]) -> None:
+    def _apply(self, weights: Any) -> None:
         try:
+            tensors = _tensors(weights)
             folder = str(Path(weights).expanduser().absolute()) if self._engine.options.listen else self._save(tensors)
             kept = {old: names for old, names in self._folders.items() if old != folder and not names <= tensors.keys()}
-            done = self._engine.update_weights((*kept, folder))
-            while not futures.wait([done], timeout=0.1).done:
-                self._engine.check_running()
-            if error := done.result():
+            if error := self._engine.update_weights((*kept, folder)):
                 raise InvalidArgument(f"The weights were not updated, and the old ones stay. {error}", "weights")
             self._folders = kept | {folder: set(tensors)}
         finally:
+            self._engine.lift_barrier()
             for path in Path(self._scratch.name).glob("*") if self._scratch else ():
                 if str(path) not in self._folders:
                     shutil.rmtree(path)

@@ -4,14 +4,12 @@ A block is in one of three states: *held* by sequences, *cached* (free, but stil
 """
 
 from collections import OrderedDict
-
-from minidist.common.plans import Copy, PoolSize
-from minidist.common.sequence import Sequence
+from collections.abc import Callable
 
 
 class BlockPool:
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, on_evict: Callable[[int, bytes], None] | None = None) -> None:
+        self.size, self._on_evict = size, on_evict
         self.ref_counts: dict[int, int] = {}  # Of the held blocks.
         self.cached: OrderedDict[int, None] = OrderedDict()  # The next to be evicted comes first.
         self._blank: list[int] = []
@@ -41,8 +39,8 @@ class BlockPool:
             self.ref_counts[block] = self.ref_counts.get(block, 0) + 1
         return block
 
-    def allocate(self) -> tuple[int, bytes | None]:
-        """Take a free block. If that evicts cached content, also return its key."""
+    def allocate(self) -> int:
+        """Take a free block. With no blank one left, the cached one that was used longest ago is evicted."""
         if self._blank:
             block = self._blank.pop()
         elif self._num_touched < self.size:
@@ -50,7 +48,9 @@ class BlockPool:
         else:
             block, _ = self.cached.popitem(last=False)
         self.ref_counts[block] = 1
-        return block, self._forget(block)
+        if (key := self._forget(block)) is not None and self._on_evict:
+            self._on_evict(block, key)
+        return block
 
     def publish(self, block: int, key: bytes) -> None:
         """Make a block findable. Its content must never change again."""
@@ -75,43 +75,3 @@ class BlockPool:
         if key is not None:
             del self._block_of[key]
         return key
-
-
-class TwoPools:
-    """One cache group's device pool over its host pool. Each move between them is noted for the workers."""
-
-    def __init__(self, group: int, size: PoolSize, block_size: int, copies: list[Copy], keep_freed: bool) -> None:
-        self.group, self.kind, self.block_size, self.copies = group, size.kind, block_size, copies
-        self.device, self.host = BlockPool(size.device_blocks), BlockPool(size.host_blocks)
-        self._keep_freed = keep_freed
-
-    def keeps(self, seq: Sequence) -> bool:
-        """Whether the blocks that it frees stay cached. With prefix caching off, its request's other choices count."""
-        return self._keep_freed or seq.params.n > 1
-
-    def has(self, key: bytes) -> bool:
-        return self.device.find(key) is not None or self.host.find(key) is not None
-
-    def allocate(self) -> int:
-        """A device block. Cached content that it evicts gets a second life on the host."""
-        block, evicted = self.device.allocate()
-        if evicted is not None and self.host.num_free and self.host.find(evicted) is None:
-            self.host.release([self._copy_down(block, evicted)])
-        return block
-
-    def hold_on_host(self, blocks: list[int], keys: list[bytes]) -> list[int]:
-        """The host's block for each key. Those that it has already need no copy."""
-        found = [self.host.hold(key) for key in keys]
-        return [
-            self._copy_down(block, key) if held is None else held
-            for block, key, held in zip(blocks, keys, found, strict=False)
-        ]
-
-    def copy_up(self, host_block: int, block: int) -> None:
-        self.copies.append(Copy("to_device", host_block, block, self.group))
-
-    def _copy_down(self, block: int, key: bytes) -> int:
-        target, _ = self.host.allocate()
-        self.host.publish(target, key)
-        self.copies.append(Copy("to_host", block, target, self.group))
-        return target

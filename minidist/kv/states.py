@@ -7,20 +7,27 @@ moment, into a *snapshot* that nobody writes. Snapshots are large, so only a few
 
 import math
 import operator
+from collections.abc import Iterable
 
 from minidist.common.plans import Copy
 from minidist.common.sequence import Sequence
-from minidist.kv.blocks import TwoPools
+from minidist.kv.groups import CacheGroup
 
 # A chat template rewrites a prompt's last few tokens at the next turn, so a snapshot must lie before them.
 TEMPLATE_TAIL = 8
 
 
-class StateCache(TwoPools):
-    """It answers the same questions as a `BlockCache`. A sequence's table holds a single block."""
+class StateGroup(CacheGroup):
+    """It answers the same questions as an `AttentionGroup`. A sequence's table holds a single block."""
+
+    keeps_draft_tokens = False  # A wrong one could not be taken out of a state again, so they work on a copy.
 
     def num_resumable(self, keys: list[bytes]) -> int:
         return next((count for count in range(len(keys), 0, -1) if self.has(keys[count - 1])), 0)
+
+    def resume_points(self, other: Sequence, next_end: int) -> Iterable[int]:
+        """Keys and values are no use without a state, so only a snapshot is worth waiting for."""
+        return other.snapshots
 
     def plan_snapshots(self, seq: Sequence, start: int, num_shared_blocks: int, others: list[Sequence]) -> None:
         """Where later prompts are likely to part from this one: near its end, and where others already do.
@@ -37,19 +44,19 @@ class StateCache(TwoPools):
     def has_room(self, seq: Sequence, start: int) -> bool:
         return self.device.num_free > 0
 
-    def admit(self, seq: Sequence, start: int) -> list[int]:
+    def build_table(self, seq: Sequence, start: int) -> list[int]:
         """The sequence gets a copy of the snapshot at `start`. At position 0 the worker begins from zeros."""
         key = seq.block_keys(start, self.block_size)[-1] if start else b""
         snapshot = self.device.hold(key)
         on_host = self.host.hold(key) if snapshot is None else None
         if snapshot is not None:  # It is now the last to be evicted. If no other block is free, it becomes our own.
             self.device.release([snapshot])
-        own = self.allocate()
-        seq.tables[self.group] = [own]
+        own = self.device.allocate()
+        seq.tables[self.index] = [own]
         if snapshot is not None:
-            self.copies.append(Copy("on_device", snapshot, own, self.group))
+            self.copies.append(Copy("on_device", snapshot, own, self.index))
         elif on_host is not None:
-            self.copy_up(on_host, own)
+            self.host.copy_up(on_host, own)
             self.host.release([on_host], self.keeps(seq))
         return [0] if start and snapshot is None and on_host is None else []
 
@@ -66,8 +73,8 @@ class StateCache(TwoPools):
             return
         key = seq.block_keys(end, self.block_size)[-1]
         if self.device.find(key) is None:
-            snapshot = self.allocate()
-            self.copies.append(Copy("on_device", seq.tables[self.group][0], snapshot, self.group))
+            snapshot = self.device.allocate()
+            self.copies.append(Copy("on_device", seq.tables[self.index][0], snapshot, self.index))
             self.device.publish(snapshot, key)
             self.device.release([snapshot])
 
@@ -75,7 +82,7 @@ class StateCache(TwoPools):
         """A sequence's own state is never findable."""
 
     def held(self, seq: Sequence) -> list[int]:
-        return seq.tables[self.group]
+        return seq.tables[self.index]
 
     def keys_to_swap(self, seq: Sequence) -> list[bytes]:
         return seq.block_keys(seq.num_computed, self.block_size)[-1:]

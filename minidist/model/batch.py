@@ -29,9 +29,7 @@ class GroupCache(NamedTuple):
         """Attention needs only distances, so a window sees a sequence that begins at the first block it still has."""
         first = self.kind.first_block(chunk.start, self.geometry.block_size)
         skipped = first * self.geometry.block_size
-        return Span(
-            chunk.start - skipped, chunk.end - skipped, table[first:] if first else table, len(chunk.draft_masks)
-        )
+        return Span(chunk.start - skipped, chunk.end - skipped, table[first:] if first else table, chunk.num_drafts)
 
 
 @dataclass

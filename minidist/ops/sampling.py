@@ -5,6 +5,7 @@ ever changes when the logits move by a rounding error. It goes in two levels, fi
 in it, so that a row needs a few hundred random numbers and not one for each token.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -39,9 +40,34 @@ def likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 def sample_filtered(logits: Tensor, filters: list[Filters], keys: Keys) -> Tensor:
     """logits: [B, V], which this uses up. Each row's maximum is 0, so that its likeliest token gets weight 1."""
+    weights, top_p = _weights(logits, filters)
+    if all(f.top_p == 1 for f in filters):
+        tokens = gumbel_max(weights, keys)
+    elif weights.is_cpu:
+        tokens = sample_by_rejection(weights, weights.sum(-1) * top_p, keys)
+    else:  # A GPU sorts quickly, and must not wait to look at a result.
+        tokens = gumbel_max(weights * (weights >= lightest_kept(weights, top_p)), keys)
+    return tokens.clamp_max_(logits.shape[1] - 1)  # A row of NaN may point anywhere.
+
+
+def filtered_logprobs(logits: Tensor, filters: list[Filters], tokens: Tensor) -> Tensor:
+    """[B, V]: the logarithm of the distribution from which `sample_filtered` drew `tokens` [B]."""
+    logits = logits - logits.amax(-1, keepdim=True)
+    scaled = logits / upload([min(f.temperature, 1e30) for f in filters], logits.device, torch.float32)[:, None]
+    if all(f.top_p == 1 and f.top_k <= 0 and not f.min_p for f in filters):
+        return scaled.log_softmax(-1)
+    weights, top_p = _weights(logits, filters)
+    # At the very edge of top_p a sum's rounding decides, and the token that was drawn is inside.
+    lightest = torch.minimum(lightest_kept(weights, top_p), weights.gather(1, tokens[:, None]))
+    is_kept = (weights >= lightest) & (weights > 0)
+    return scaled.masked_fill_(~is_kept[:, : scaled.shape[1]], -torch.inf).log_softmax(-1)
+
+
+def _weights(logits: Tensor, filters: list[Filters]) -> tuple[Tensor, Tensor]:
+    """Each token's weight after temperature, min_p and top_k; and each row's top_p, which is infinite if it is off."""
     device, vocab = logits.device, logits.shape[1]
-    settings = upload([(min(f.temperature, 1e30), f.min_p, f.top_p) for f in filters], device, torch.float32)
-    temperature, min_p, top_p = settings.T
+    settings = [(min(f.temperature, 1e30), f.min_p, f.top_p if f.top_p < 1 else math.inf) for f in filters]
+    temperature, min_p, top_p = upload(settings, device, torch.float32).T
     weights = _in_whole_groups(logits.div_(temperature[:, None]).exp_(), 0)
 
     floor = min_p[:, None]
@@ -52,12 +78,7 @@ def sample_filtered(logits: Tensor, filters: list[Filters], keys: Keys) -> Tenso
         floor = torch.maximum(floor, kth_weight * (k > 0))
     if any(top_k) or any(f.min_p for f in filters):
         weights.masked_fill_(weights < floor, 0)
-
-    if all(f.top_p == 1 for f in filters):
-        tokens = gumbel_max(weights, keys)
-    else:
-        tokens = sample_top_p(weights, top_p.masked_fill(top_p == 1, torch.inf), keys)
-    return tokens.clamp_max_(vocab - 1)  # A row of NaN may point anywhere.
+    return weights, top_p
 
 
 def noise_keys(seeds: list[int], positions: list[int]) -> Keys:
@@ -73,26 +94,19 @@ def gumbel_max(weights: Tensor, keys: Keys) -> Tensor:
     return group * GROUP + (_pick(groups, group) / noise[:, :GROUP]).argmax(-1)
 
 
-def sample_top_p(weights: Tensor, top_p: Tensor, keys: Keys) -> Tensor:
-    """Sample among the tokens whose betters together weigh no more than `top_p` [B] of the row."""
-    limit = weights.sum(-1) * top_p
-    return (_sample_by_rejection if weights.is_cpu and tuned() else _sample_by_sorting)(weights, limit, keys)
+def lightest_kept(weights: Tensor, top_p: Tensor) -> Tensor:
+    """[B, 1]. A token is kept if its betters together weigh no more than `top_p` [B] of the row."""
+    ranked, limit = weights.sort(descending=True).values, weights.sum(-1) * top_p
+    return ranked.masked_fill(ranked.cumsum(-1) - ranked > limit[:, None], torch.inf).amin(-1, keepdim=True)
 
 
-def _sample_by_sorting(weights: Tensor, limit: Tensor, keys: Keys) -> Tensor:
-    """The reference. A GPU uses it too, since it never has to look at a result."""
-    ranked = weights.sort(descending=True).values
-    lightest = ranked.masked_fill(ranked.cumsum(-1) - ranked > limit[:, None], torch.inf).amin(-1, keepdim=True)
-    return gumbel_max(weights * (weights >= lightest), keys)
-
-
-def _sample_by_rejection(weights: Tensor, limit: Tensor, keys: Keys) -> Tensor:
-    """The same distribution with no sort: sample, and if the token lies outside, try again among its betters."""
+def sample_by_rejection(weights: Tensor, limit: Tensor, keys: Keys) -> Tensor:
+    """top_p with no sort: sample, and if the token's betters weigh more than `limit` [B], try again among them."""
     tokens = gumbel_max(weights, keys)
     betters = torch.sub(weights, weights.gather(1, tokens[:, None])).sign_().relu_().mul_(weights)
     outside = (betters.sum(-1) > limit).nonzero()[:, 0]
     if len(outside):
-        tokens[outside] = _sample_by_rejection(betters[outside], limit[outside], _mix(keys[outside.numpy()]))
+        tokens[outside] = sample_by_rejection(betters[outside], limit[outside], _mix(keys[outside.numpy()]))
     return tokens
 
 

@@ -19,18 +19,17 @@ if TYPE_CHECKING:
     from minidist.model.decoder import Decoder
 
 
-def run_stage(model: "Decoder", batch: "Batch", stages: Group) -> Tensor | None:
-    """`stages` has the rank at this one's place in every stage. Only the last returns the hidden states [T, E]."""
-    shard = model.shard
-    if shard.is_first:
-        hidden = model.forward(batch)
-    else:
-        incoming = batch.token_ids.new_empty(len(batch.token_ids), shard.spec.hidden_size, dtype=model.dtype)
-        hidden = model.forward(batch, stages.receive(incoming, shard.stage - 1))
-    if shard.is_last:
-        return hidden
-    stages.send(hidden, shard.stage + 1)
-    return None
+def receive_hidden(model: "Decoder", batch: "Batch", stages: Group) -> Tensor | None:
+    """[T, E] from the stage before. `stages` has the rank at this one's place in every stage."""
+    if stages.rank == 0:
+        return None
+    incoming = batch.token_ids.new_empty(len(batch.token_ids), model.shard.spec.hidden_size, dtype=model.dtype)
+    return stages.receive(incoming, stages.rank - 1)
+
+
+def send_hidden(hidden: Tensor, stages: Group) -> None:
+    if stages.rank < stages.size - 1:
+        stages.send(hidden, stages.rank + 1)
 
 
 def pass_results_on(results: list[ChunkResult], stages: Group, device: torch.device) -> None:

@@ -22,6 +22,7 @@ from minidist.common.plans import (
     StepDone,
     StepPlan,
     Transfer,
+    UpdateWeights,
 )
 from minidist.common.sampling_params import SamplingParams
 from minidist.common.sequence import Sequence
@@ -86,6 +87,9 @@ class Simulator:
             held = len(self._loop.router.schedulers[replica].cache.groups[0].device.ref_counts) * BLOCK_SIZE
             self.peak_kv_tokens[replica] = max(self.peak_kv_tokens[replica], held)
 
+    def update_weights(self, update: UpdateWeights) -> None:
+        raise NotImplementedError("A simulation has no weights.")
+
     def _ranks(self, replica: int, options: EngineOptions) -> list[Rank]:
         """A cost model knows one pool, in which every attention layer keeps every token. So no group here forgets."""
         spec, layout = self._cost.spec, self._layouts[replica]
@@ -93,7 +97,7 @@ class Simulator:
         pools = [PoolSize(kind._replace(window=None), *blocks) for kind in spec.cache_groups]
         ranks = [Rank(Assignment("", spec, options, layout, replica, rank), host="") for rank in range(layout.size)]
         for rank in ranks:
-            rank.ready = Ready("simulated", BLOCK_SIZE, pools)
+            rank.ready = Ready(BLOCK_SIZE, pools)
         return ranks
 
     def _occupy(self, resource: object, earliest: float, seconds: float) -> float:

@@ -1,4 +1,7 @@
-"""`python -m minidist.worker --join HOST:PORT`: offers one rank's place on this host to a driver."""
+"""`python -m minidist.worker --join HOST:PORT`: offers one rank's place on this host to a driver.
+
+This command runs the supervisor. The worker is its child, whose loop is in `cluster/worker_process.py`.
+"""
 
 import sys
 

@@ -1,20 +1,39 @@
 """The draft model's part of a step: it proposes the draft tokens for which the scheduler has left room."""
 
+import time
+from collections.abc import Callable
 from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
 
-from minidist.common.plans import Chunk
+from minidist.common.plans import Chunk, ChunkResult
 from minidist.platform.devices import upload
 from minidist.worker.runner import ModelRunner
 from minidist.worker.sampler import row_after, sample
 
 
+def draft_and_check(
+    chunks: list[Chunk],
+    draft: ModelRunner | None,
+    target: ModelRunner,
+    run: Callable[[list[Chunk]], list[ChunkResult] | None],
+) -> list[ChunkResult] | None:
+    """Both halves are timed for the scheduler. Each ends by reading tokens, so on a GPU too the clock sees it all."""
+    began = time.perf_counter()
+    chunks = fill_in_draft_tokens(chunks, draft, target)
+    drafted = time.perf_counter()
+    results = run(chunks)
+    share = (drafted - began) / (time.perf_counter() - drafted)
+    for result in results or ():
+        result.draft_share = share
+    return results
+
+
 def fill_in_draft_tokens(chunks: list[Chunk], draft: ModelRunner | None, target: ModelRunner) -> list[Chunk]:
     places = [place for place, chunk in enumerate(chunks) if chunk.draft_input]
     asking, tp = [chunks[place] for place in places], target.model.tp
-    proposed = [[0] * len(chunk.draft_masks) for chunk in asking]
+    proposed = [[0] * chunk.num_drafts for chunk in asking]
     if draft:
         proposed = _propose(asking, draft, target.model.shard.spec.vocab_size)
     if tp.size > 1:  # Only the first rank has the draft model. The others have zeros, so the sum is its tokens.
@@ -38,7 +57,7 @@ def _propose(chunks: list[Chunk], draft: ModelRunner, vocab_size: int) -> list[l
         ]
         hidden = draft.forward(step)
         ends = dict(zip(inputs, accumulate(len(chunk.token_ids) for chunk in step), strict=True))
-        rows = {i: row_after(chunks[i], proposed[i]) for i in inputs if chunks[i].draft_masks}
+        rows = {i: row_after(chunks[i], proposed[i]) for i in inputs if chunks[i].num_drafts}
         if not rows:  # It only had to catch up.
             break
         assert hidden is not None
@@ -48,6 +67,6 @@ def _propose(chunks: list[Chunk], draft: ModelRunner, vocab_size: int) -> list[l
         inputs = {}
         for (i, row), token in zip(rows.items(), sample(logits, list(rows.values())), strict=True):
             proposed[i].append(0 if token.error else token.token_id)
-            if len(proposed[i]) < len(chunks[i].draft_masks):
+            if len(proposed[i]) < chunks[i].num_drafts:
                 inputs[i] = Chunk(proposed[i][-1:], row.position, tables=[])
     return proposed

@@ -15,7 +15,7 @@ from minidist.ops.attention.reference import PagedAttention
 from minidist.ops.attention.select import pick_attention
 from minidist.ops.recurrence import Recurrence
 from minidist.parallel.groups import Group
-from minidist.parallel.pipeline import run_stage
+from minidist.parallel.pipeline import receive_hidden, send_hidden
 from minidist.worker.graphs import Graphs
 
 # oneDNN compiles a kernel for each number of rows, so a CPU's step larger than the first is rounded up to the second.
@@ -68,8 +68,10 @@ class ModelRunner:
         if hidden is None:
             batch = self.make_batch(chunks)
             batch.after_layer = after_layer
-            hidden = run_stage(self.model, batch, self.stages)
-        return None if hidden is None else hidden[:num_tokens]
+            incoming = receive_hidden(self.model, batch, self.stages)  # None, but for a pipeline's later stages.
+            hidden = self.model.forward(batch, incoming)
+            send_hidden(hidden, self.stages)  # To the next stage, if there is one.
+        return hidden[:num_tokens] if self.model.shard.is_last else None
 
     def make_batch(self, chunks: Sequence[Chunk]) -> Batch:
         return make_batch(chunks, self.groups)

@@ -6,15 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from minidist.common.plans import Chunk, ChunkResult, Sampled, Sampling
-from minidist.model.decoder import Decoder
-from minidist.ops.sampling import Filters, likeliest, noise_keys, sample_filtered
+from minidist.common.plans import Chunk, Sampled, Sampling
+from minidist.ops.sampling import Filters, filtered_logprobs, likeliest, noise_keys, sample_filtered
 from minidist.platform.devices import upload
 from minidist.worker.logits_processors import process_logits
 
 COLDEST = 1e-5  # A lower temperature is greedy: dividing by it could overflow.
 NO_TOKEN = -1
-SCORE_ROWS = 128  # A prompt's logits are made this many rows at a time: all at once they could take gigabytes.
 NOT_FINITE = "No token has a finite logit: the model overflowed, its weights are damaged, or every token is banned."
 
 
@@ -29,21 +27,22 @@ def row_after(chunk: Chunk, drafts: Sequence[int]) -> Row:
     assert sampling
     if drafts:
         sampling = sampling._replace(
-            mask=chunk.draft_masks[len(drafts) - 1], output_ids=[*sampling.output_ids, *drafts]
+            mask=sampling.draft_masks[len(drafts) - 1], output_ids=[*sampling.output_ids, *drafts]
         )
     return Row(chunk.start + chunk.num_known + len(drafts), sampling)
 
 
-def sample(logits: Tensor, rows: Sequence[Row]) -> list[Sampled]:
+def sample(logits: Tensor, rows: Sequence[Row], processed_logprobs: bool = False) -> list[Sampled]:
     """logits: [B, V], which this uses up. A row that fails gets an error, and the others their tokens."""
     logits = logits.float().contiguous()
     settings = [row.sampling for row in rows]
-    # Log-probabilities are the model's own, so they are taken before anything changes the logits.
     top_counts = {i: each.params.logprobs for i, each in enumerate(settings) if each.params.logprobs is not None}
-    if top_counts:
-        scored = upload(list(top_counts), logits.device)
-        logprobs = logits[scored].log_softmax(-1)
+    scored = upload(list(top_counts), logits.device) if top_counts else None
+    if top_counts and not processed_logprobs:  # Raw ones are the model's own, from before anything changes the logits.
+        kept = logits[scored]
     errors = process_logits(logits, settings) if any(map(_changes_logits, settings)) else {}
+    if top_counts and processed_logprobs:
+        kept = logits[scored]
 
     peaks, tokens = likeliest(logits)
     if random := [i for i, each in enumerate(settings) if not _is_greedy(each)]:
@@ -53,7 +52,11 @@ def sample(logits: Tensor, rows: Sequence[Row]) -> list[Sampled]:
 
     packed = {}
     if top_counts:
-        packed = dict(zip(top_counts, _pack(logprobs, tokens[scored], list(top_counts.values())), strict=True))
+        if processed_logprobs:
+            logprobs = filtered_logprobs(kept, [_filters(settings[i]) for i in top_counts], tokens[scored])
+        else:
+            logprobs = kept.log_softmax(-1)
+        packed = dict(zip(top_counts, pack_logprobs(logprobs, tokens[scored], list(top_counts.values())), strict=True))
     token_ids = tokens.masked_fill(~peaks.isfinite(), NO_TOKEN).tolist()
     return [
         Sampled(token_id, packed.get(i), errors.get(i, NOT_FINITE if token_id == NO_TOKEN else None))
@@ -72,29 +75,21 @@ def _changes_logits(sampling: Sampling) -> bool:
     )
 
 
+def _filters(sampling: Sampling) -> Filters:
+    """At temperature 0 nothing is drawn. As in vLLM, its processed log-probabilities are then left unfiltered."""
+    params = sampling.params
+    if params.temperature < COLDEST:
+        return Filters(temperature=1, min_p=0, top_k=0, top_p=1)
+    return Filters(params.temperature, params.min_p, params.top_k, params.top_p)
+
+
 def _at_random(logits: Tensor, rows: list[Row]) -> Tensor:
     """logits: [B, V], with each row's maximum at 0."""
-    params = [row.sampling.params for row in rows]
-    filters = [Filters(p.temperature, p.min_p, p.top_k, p.top_p) for p in params]
-    return sample_filtered(
-        logits, filters, noise_keys([row.sampling.seed for row in rows], [row.position for row in rows])
-    )
+    keys = noise_keys([row.sampling.seed for row in rows], [row.position for row in rows])
+    return sample_filtered(logits, [_filters(row.sampling) for row in rows], keys)
 
 
-def score_prompt(model: Decoder, chunk: Chunk, hidden: Tensor, result: ChunkResult) -> None:
-    """hidden: the chunk's own [tokens, E]. A prompt's last token has no target."""
-    targets = upload(list(chunk.targets), hidden.device)
-    for states, tokens in zip(hidden[: len(targets)].split(SCORE_ROWS), targets.split(SCORE_ROWS), strict=True):
-        logits = model.logits(model.final_states(states))
-        if logits is None:
-            continue
-        logprobs = logits.log_softmax(-1, dtype=torch.float32)
-        result.prompt_logprobs += _pack(logprobs, tokens, [chunk.num_top_logprobs] * len(tokens))
-        if not logits.amax().isfinite():
-            result.error = NOT_FINITE
-
-
-def _pack(logprobs: Tensor, tokens: Tensor, top_counts: Sequence[int]) -> list[bytes]:
+def pack_logprobs(logprobs: Tensor, tokens: Tensor, top_counts: Sequence[int]) -> list[bytes]:
     """For each row of logprobs [B, V]: its token's rank, then (id, log-probability) of its token and its likeliest."""
     own = logprobs.gather(1, tokens[:, None])
     ranks = (logprobs > own).sum(-1, keepdim=True, dtype=torch.int32) + 1

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from minidist.common.options import EngineOptions
-from minidist.common.plans import Assignment, Chunk, PoolSize, Ready, Sampling, StepPlan
+from minidist.common.plans import Assignment, Chunk, Extras, PoolSize, Ready, Sampling, StepPlan
 from minidist.common.sampling_params import SamplingParams
 from minidist.kv.memory import GpuBudget, MemoryBudget, clean_refusals
 from minidist.model.batch import make_geometry
@@ -32,15 +33,20 @@ COSTLIEST = Sampling(SamplingParams(top_p=0.9, logprobs=1), seed=0)  # In memory
 GREEDY = Sampling(SamplingParams(temperature=0), seed=0)
 
 
+class StartedRank(NamedTuple):
+    worker: Worker
+    ready: Ready
+    reloader: Reloader  # It gives the worker other weights.
+
+
 @torch.inference_mode()
-def start_worker(assignment: Assignment, heartbeat: Heartbeat, rendezvous: Rendezvous | None = None) -> Reloader:
-    """Returns the worker and its `Ready`, with the means to load other weights into it."""
+def start_rank(assignment: Assignment, heartbeat: Heartbeat, rendezvous: Rendezvous | None = None) -> StartedRank:
     take_threads(assignment.options.threads_per_rank, assignment.local_size)
     with clean_refusals():
         return _start(assignment, heartbeat, rendezvous)
 
 
-def _start(assignment: Assignment, heartbeat: Heartbeat, rendezvous: Rendezvous | None) -> Reloader:
+def _start(assignment: Assignment, heartbeat: Heartbeat, rendezvous: Rendezvous | None) -> StartedRank:
     options, kinds = assignment.options, assignment.spec.cache_groups
     shard = Shard(assignment.spec, assignment.layout, assignment.rank)
     device = pick_device(options.device, assignment.local_rank)
@@ -72,21 +78,30 @@ def _start(assignment: Assignment, heartbeat: Heartbeat, rendezvous: Rendezvous 
 
     def with_pools(device_blocks: list[int], host_blocks: list[int]) -> Worker:
         count = len(draft.shard.spec.cache_groups) if draft else 0
+        processed = options.logprobs_mode == "processed_logprobs"
         draft_runner = make_runner(draft, device_blocks[:1] * count, [0] * count, Group()) if draft else None
-        return Worker(make_runner(model, device_blocks, host_blocks, stages), draft_runner)
+        return Worker(make_runner(model, device_blocks, host_blocks, stages), draft_runner, processed)
 
     device_blocks = _size_pools(budget, partial(with_pools, [1] * len(kinds), [0] * len(kinds)))
     host_blocks = budget.host_blocks()
     worker = with_pools(device_blocks, host_blocks)
-    kind = f"{device.type} {str(dtype).removeprefix('torch.')} {worker.runner.groups[0].backend.__name__}"
-    pools = list(map(PoolSize, kinds, device_blocks, host_blocks, block_bytes))
-    ready = Ready(kind, block_size, pools, model.weight_bytes + (draft.weight_bytes if draft else 0), model.digest)
+    ready = Ready(
+        block_size,
+        list(map(PoolSize, kinds, device_blocks, host_blocks, block_bytes)),
+        device.type,
+        str(dtype).removeprefix("torch."),
+        attention=worker.runner.groups[0].backend.__name__,
+        weight_bytes=model.weight_bytes + (draft.weight_bytes if draft else 0),
+        weights_digest=model.digest,
+        tokens_per_read=8 if device.type == "cpu" else 128,
+    )
 
     def load_again(updates: tuple[str, ...], running: Decoder) -> Decoder:
         newer = replace(assignment, updates=updates)
         return load_model(newer, device, dtype, tp, heartbeat, budget.check_weights, running.checksums)
 
-    return Reloader(worker, ready, load_again, lambda model: make_runner(model, device_blocks, host_blocks, stages))
+    reloader = Reloader(worker, ready, load_again, lambda model: make_runner(model, device_blocks, host_blocks, stages))
+    return StartedRank(worker, ready, reloader)
 
 
 def _capture_graphs(runner: ModelRunner, options: EngineOptions) -> Graphs | None:
@@ -184,5 +199,5 @@ def _chunk(worker: Worker, length: int, end: int, sampling: Sampling = COSTLIEST
     runner = worker.runner
     chunk = Chunk([0] * length, end - length, [[0] * math.ceil(end / runner.block_size)] * len(runner.groups))
     if not runner.model.shard.spec.has_head:
-        return chunk._replace(embed=True)
-    return chunk._replace(sampling=sampling, targets=[0] * (length - 1))
+        return chunk._replace(extras=Extras(embed=True))
+    return chunk._replace(sampling=sampling, extras=Extras(targets=[0] * (length - 1)))

@@ -1,49 +1,36 @@
 """One rank at work: copy, forward, sample."""
 
-import time
 from functools import partial
 from itertools import accumulate
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from minidist.common.plans import Chunk, ChunkResult, StepPlan
 from minidist.parallel.pipeline import pass_results_on
 from minidist.platform.devices import release_cached_memory, upload
-from minidist.worker.draft import fill_in_draft_tokens
-from minidist.worker.hooks import after_layer
+from minidist.worker.draft import draft_and_check
+from minidist.worker.extras import after_layer, read_extras
 from minidist.worker.runner import ModelRunner
-from minidist.worker.sampler import NOT_FINITE, Row, row_after, sample, score_prompt
+from minidist.worker.sampler import Row, row_after, sample
 
 
 class Worker:
-    def __init__(self, runner: ModelRunner, draft: ModelRunner | None = None) -> None:
+    def __init__(self, runner: ModelRunner, draft: ModelRunner | None = None, processed_logprobs: bool = False) -> None:
         """Under tensor parallelism only the first rank has the draft model, whole."""
-        self.runner, self.draft = runner, draft
+        self.runner, self.draft, self._processed_logprobs = runner, draft, processed_logprobs
 
     @torch.inference_mode()
     def execute(self, plan: StepPlan) -> list[ChunkResult] | None:
         """A plan with no chunks has no result, and nor has a pipeline's stage before the last."""
         self.runner.copy(plan.copies)
         if any(chunk.draft_input for chunk in plan.chunks):
-            return self._draft_and_run(plan.chunks)
+            return draft_and_check(plan.chunks, self.draft, self.runner, self._run)
         return self._run(plan.chunks) if plan.chunks else None
-
-    def _draft_and_run(self, chunks: list[Chunk]) -> list[ChunkResult] | None:
-        """Both halves end by reading sampled tokens, so on a GPU too the clock sees all of their work."""
-        began = time.perf_counter()
-        chunks = fill_in_draft_tokens(chunks, self.draft, self.runner)
-        drafted = time.perf_counter()
-        results = self._run(chunks)
-        share = (drafted - began) / (time.perf_counter() - drafted)
-        for result in results or ():
-            result.draft_share = share
-        return results
 
     def _run(self, chunks: list[Chunk]) -> list[ChunkResult] | None:
         results = [ChunkResult() for _ in chunks]
-        if any(chunk.hooks or chunk.hidden_layers for chunk in chunks):
+        if any(chunk.watches_layers for chunk in chunks):
             hidden = self.runner.forward(chunks, partial(after_layer, chunks, results))
             pass_results_on(results, self.runner.stages, self.runner.device)
         else:
@@ -61,12 +48,8 @@ class Worker:
         rows: list[Row] = []
         token_indices: list[int] = []
         for chunk, result, end in zip(chunks, results, accumulate(len(c.token_ids) for c in chunks), strict=True):
-            if chunk.targets:
-                score_prompt(model, chunk, hidden[end - len(chunk.token_ids) : end], result)
-            if chunk.embed:
-                state = F.normalize(model.final_states(hidden[end - 1 : end]).float())[0]
-                result.embedding = state.tolist()
-                result.error = result.error if state.isfinite().all() else NOT_FINITE
+            if chunk.extras:
+                read_extras(model, chunk.extras, hidden[end - len(chunk.token_ids) : end], result)
             if chunk.sampling:  # After the last known token, and after each draft token.
                 drafts = chunk.token_ids[chunk.num_known :]
                 rows += [row_after(chunk, drafts[:count]) for count in range(len(drafts) + 1)]
@@ -76,7 +59,7 @@ class Worker:
         logits = model.logits(model.final_states(hidden.index_select(0, upload(token_indices, hidden.device))))
         if logits is None:  # Under tensor parallelism only the first rank samples.
             return results
-        sampled = iter(sample(logits, rows))
+        sampled = iter(sample(logits, rows, self._processed_logprobs))
         for chunk, result in zip(chunks, results, strict=True):
             if chunk.sampling:
                 drafts = chunk.token_ids[chunk.num_known :]

@@ -79,7 +79,7 @@ class World:
             for n in range(layout.size)
         ]
         for rank in ranks:
-            rank.ready = plans.Ready("cuda", SIZE, self.pools)
+            rank.ready = plans.Ready(SIZE, self.pools, tokens_per_read=128)
         self.loop.handle(plans.ReplicaUp(replica, ranks))
         cache = self.schedulers[replica].cache
         is_coming = cache.next_block_is_coming
@@ -157,7 +157,7 @@ class World:
                 assert device[index, block].get(position % SIZE) == hashes[position], (
                     "A slot was read before it was written."
                 )
-        result = plans.ChunkResult(prompt_logprobs=list(chunk.targets))
+        result = plans.ChunkResult(prompt_logprobs=list(chunk.extras.targets if chunk.extras else ()))
         if chunk.sampling:
             assert [*chunk.sampling.prompt_ids, *chunk.sampling.output_ids] == tokens[: seq.num_tokens]
             for position in range(seq.num_tokens, chunk.end + 1):

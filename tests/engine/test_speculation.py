@@ -64,7 +64,7 @@ def test_draft_tokens_change_no_token_under_memory_pressure(speculating, llm, pa
     assert answers(speculating, batch, params) == answers(llm, batch, params)
     after = speculating.stats()
     assert 0 < after.accepted_tokens - before.accepted_tokens < after.draft_tokens - before.draft_tokens
-    assert after.swap_outs + after.recomputes
+    assert after.swap_outs + after.recomputes > before.swap_outs + before.recomputes
     assert_idle(after)
 
 
@@ -113,7 +113,7 @@ def test_a_draft_model_is_asked_less_once_it_has_proved_dear(start, model, monke
 
         with start(speculative_config={"model": model}) as llm, monkeypatch.context() as patch:
             patch.setattr("minidist.engine.speculation.COST_WEIGHT", 0.3)
-            patch.setattr("minidist.worker.worker.time", SimpleNamespace(perf_counter=lambda: now[0]))
+            patch.setattr("minidist.worker.draft.time", SimpleNamespace(perf_counter=lambda: now[0]))
             patch.setattr(ModelRunner, "forward", timed)
             llm.generate(prompts(5), seeded(150))
             return llm.stats().draft_tokens
@@ -123,7 +123,7 @@ def test_a_draft_model_is_asked_less_once_it_has_proved_dear(start, model, monke
 
 def test_a_lookup_that_finds_something_spares_the_draft_model(start, draft, monkeypatch):
     with start(speculative_config={"model": draft}) as llm:
-        monkeypatch.setattr("minidist.worker.worker.fill_in_draft_tokens", None)
+        monkeypatch.setattr("minidist.worker.draft.fill_in_draft_tokens", None)
         llm.generate([[7] * 9], greedy(20, logit_bias={7: 100}))
         assert llm.stats().accepted_tokens > 10
 

@@ -100,7 +100,7 @@ def test_earlier_requests_end_on_the_old_weights_and_later_ones_get_only_the_new
         llm.submit([before])
         after = llm.prepare(BATCH[0], greedy())
         updating = thread.submit(llm.update_weights, new.state_dict())
-        wait_until(lambda: llm._engine._draining.locked() or updating.done())
+        wait_until(lambda: llm._engine.router.barriers or updating.done())
         llm.submit([after])
         assert_matches(model, [before.result()])
         assert_matches(new, [after.result()])
@@ -156,4 +156,4 @@ def test_on_a_split_all_ranks_switch_or_none_and_a_restarted_one_has_the_new_wei
         for worker in llm.stats().workers[::3]:
             os.kill(worker.pid, signal.SIGKILL)
         assert_matches(new, llm.generate(BATCH, greedy(40)))
-        assert llm.stats().restarts == 2
+        assert llm.stats().restarts == 3  # The one that died while loading counts too.

@@ -26,9 +26,7 @@ def test_a_family_matches_the_reference_through_swap(start, tmp_path, family, dt
 def test_the_default_back_end_is_the_fastest_and_is_exact_across_pages_and_swap(start, model, has_flash):
     pool = {"block_size": None, "num_device_blocks": 3 if kernel_takes_tables() else 33, "num_cpu_blocks": 64}
     with start(dtype="float16", **pool) as llm:
-        assert llm.ranks()[0].ready.kind.endswith(
-            " PagedFlashAttention" if kernel_takes_tables() else " FlashAttention"
-        )
+        assert llm.ranks()[0].ready.attention == ("PagedFlashAttention" if kernel_takes_tables() else "FlashAttention")
         assert_matches(model, llm.generate(prompts(250, 240), greedy(40)), tolerance=0.1)
         assert llm.stats().swap_outs
 

@@ -13,7 +13,7 @@ from minidist.common.plans import Assignment
 from minidist.model.families import describe
 from minidist.model.resolve import read_config
 from minidist.platform.heartbeat import Heartbeat
-from minidist.worker.startup import start_worker
+from minidist.worker import startup
 from tests import stand_in_gpu
 from tests.stand_in_gpu import MIB, Card
 from tests.tiny import greedy, prompts, seeded, tokens
@@ -29,7 +29,7 @@ def start_rank(model, local_rank, local_size, rendezvous=None, **options):
     options = EngineOptions(data_parallel_size=local_size, block_size=16, **EAGER | options)
     spec = describe(read_config(Path(model)))
     assignment = Assignment(model, spec, options, local_rank=local_rank, local_size=local_size)
-    return start_worker(assignment, Heartbeat(), rendezvous).worker
+    return startup.start_rank(assignment, Heartbeat(), rendezvous).worker
 
 
 def filled(card):
