@@ -46,7 +46,7 @@ def flags(command: str) -> str:
 def line_summary() -> str:
     def count(*rooms: str) -> str:
         files = [file for room in rooms for file in (ROOT / "minidist" / room).rglob("*.py")]
-        return f"{round(sum(file.read_text().count(chr(10)) for file in files), -2):,}"
+        return f"{round(sum(len(file.read_bytes().splitlines()) for file in files), -2):,}"
 
     rooms = ", ".join(f"`{room}/`" for room in CORE)
     return f"The five core folders ({rooms}) have {count(*CORE)} lines of Python, and the whole package {count('.')}.\n"
@@ -55,10 +55,10 @@ def line_summary() -> str:
 def pages() -> dict[Path, str]:
     """Each page's text, with what lies between `<!-- name -->` and `<!-- end -->` made anew."""
     parts = {"engine options": options(EngineOptions), "sampling options": options(SamplingParams)}
-    parts |= {f"{command} flags": flags(command) for command in COMMANDS if command != "check"}
+    parts |= {f"{command} flags": flags(command) for command in COMMANDS if command not in ("chat", "check")}
     parts |= {"line summary": line_summary()}
     parts |= {"speculative options": options(SpeculativeConfig)} | vllm_tables()
-    texts = {page: page.read_text() for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
+    texts = {page: page.read_text("utf-8") for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
     for name, content in parts.items():
         (page,) = (page for page, text in texts.items() if f"<!-- {name} -->\n" in text)
         before, marker, rest = texts[page].partition(f"<!-- {name} -->\n")
@@ -68,4 +68,4 @@ def pages() -> dict[Path, str]:
 
 if __name__ == "__main__":
     for page, text in pages().items():
-        page.write_text(text)
+        page.write_text(text, "utf-8", newline="\n")

@@ -10,12 +10,13 @@ from collections.abc import Sequence
 from minidist.batch import run
 from minidist.common.errors import EngineError, InvalidArgument
 from minidist.common.flags import Parser, add_vllm_flags
+from minidist.common.options import DEFAULT_MODEL
 from minidist.common.version import VERSION
 from minidist.platform.logs import BackgroundStream, flush, show_logs
 from minidist.serving import serve
-from minidist.tools import bench, check, plan
+from minidist.tools import bench, chat, check, plan
 
-COMMANDS = {"run": run, "serve": serve, "bench": bench, "plan": plan, "check": check}
+COMMANDS = {"chat": chat, "run": run, "serve": serve, "bench": bench, "plan": plan, "check": check}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -30,7 +31,14 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
-    return build_parser().parse_args(words)
+    arguments = build_parser().parse_args(words)
+    if model := getattr(arguments, "model_argument", None):
+        if arguments.model is not DEFAULT_MODEL and arguments.model != model:
+            raise InvalidArgument("The model is named twice, as an argument and by --model. Leave one out.")
+        if arguments.command == "run" and " " in model and not os.path.exists(model):
+            raise InvalidArgument(f"There is no model {model!r}. If that is a prompt, put --prompt before it.")
+        arguments.model = model
+    return arguments
 
 
 def main(argv: Sequence[str] | None = None) -> int:

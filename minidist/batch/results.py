@@ -23,10 +23,10 @@ from minidist.batch.settings import Contexts, Migration
 from minidist.batch.tasks import Task, database
 from minidist.common.errors import InvalidArgument
 from minidist.common.validation import Json, check_writable
+from minidist.platform.terminal import escaped
 
 log = logging.getLogger(__name__)
 LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # To some readers.
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 FORMAT = 3
 OPENING = b'{"id": '  # Of every result.
 SETTINGS = {  # Their names in a result's source, and what it means if one has changed.
@@ -75,18 +75,20 @@ class ResultStream:
     def finish(self) -> None:
         """Everything is written."""
 
+    def after_interrupt(self) -> str:
+        return "A run that has a file as its --output can be resumed."
+
     def close(self) -> None:
         """Nothing is held open."""
 
 
 def _readable(task: Task, result: Json) -> str:
-    """For a terminal, which must not be steered by a model's or a prompt's control characters."""
     lines = [f"> {task.row.fields['prompt']}"]
     for choice in (result, *result.get("choices", ())):
         lines += [f"reasoning: {choice['reasoning']}"] if "reasoning" in choice else []
         lines.append(f"[{choice['error']}]" if "error" in choice else choice["text"])
     lines += [f"{key}: {json.dumps(result[key])}" for key in ("prompt_logprobs", "logprobs") if key in result]
-    return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], "\n".join([*lines, ""]))
+    return escaped("\n".join([*lines, ""]))
 
 
 class ResultFile:
@@ -98,7 +100,7 @@ class ResultFile:
         self._earlier_settings: dict[str, set[str]] = defaultdict(set)
         self._cut_at: int | None = None  # Done only once there is a new result: the run may yet be refused.
         self._finished = False
-        self._again = "run the same command again" + (", but without --overwrite" if overwrite else "")
+        self._saved = 0  # Answers in the file.
         with ExitStack() as stack:
             stack.enter_context(_only_writer(self._path, name))
             self._created = not self._path.exists()
@@ -136,8 +138,9 @@ class ResultFile:
         try:
             self._append(line)
         except OSError as error:
-            advice = f"The results so far are in it. Make room, and {self._again}."
+            advice = f"The results so far are in it. {remedy(error, self._overwrite)}"
             raise OSError(f"Cannot write {self._name}: {error.strerror}. {advice}") from None
+        self._saved += not result.get("error")
         self._place(task, start, len(line))
 
     def finish(self) -> None:
@@ -148,8 +151,15 @@ class ResultFile:
                 self._replace(self._placed_lines(), stale=self._unclaimed_lines())
         except OSError as error:
             state = "are whole but unsorted" if self._is_at_its_path() else "were deleted during the run"
-            advice = f"Make room for a second copy, and {self._again}."
+            advice = remedy(error, self._overwrite)
             raise OSError(f"The results in {self._name} {state}: {error.strerror}. {advice}") from None
+        self._file.close()
+
+    def after_interrupt(self) -> str:
+        if not self._saved:
+            return "No answer was saved."
+        saved = "1 answer is" if self._saved == 1 else f"{self._saved:,} answers are"
+        return f"{saved} saved in {self._name}. To resume, {_again(self._overwrite)}."
 
     def close(self) -> None:
         with self._resources:
@@ -172,6 +182,7 @@ class ResultFile:
                 follows_results = True
                 if not result.get("error") and not self._overwrite:
                     self._note_earlier(end - size, size + (not is_ended), *self._key_and_contexts(result))
+                    self._saved += 1
             elif not is_ended and not _is_json(line) and (follows_results or OPENING.startswith(line[: len(OPENING)])):
                 self._cut_at = start
             elif follows_results and line.startswith(b"{") and not _is_json(line):
@@ -219,7 +230,7 @@ class ResultFile:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         copy = self._path.with_name(f".{self._path.name}.sorting")  # Always the same, so that kills leave no pile.
         try:
-            _write(copy, "wb", lines)
+            write_lines(copy, "wb", lines)
             copy.chmod(self._stat.st_mode)
             self._set_aside(stale)
             if self._path.exists() and not self._is_at_its_path():  # Somebody has put another file there.
@@ -233,7 +244,7 @@ class ResultFile:
     def _set_aside(self, lines: Iterable[bytes]) -> None:
         lines, path = iter(lines), self._path.with_name(f"{self._path.name}.stale")
         if first := next(lines, None):
-            _write(path, "ab", itertools.chain([first], lines))
+            write_lines(path, "ab", itertools.chain([first], lines))
             log.warning("Answers that no longer suit any row of the input were moved to %s.stale.", self._name)
 
     def _placed_lines(self) -> Iterator[bytes]:
@@ -265,6 +276,16 @@ class ResultFile:
         return self._path.exists() and os.path.samestat(self._path.stat(), self._stat)
 
 
+def remedy(error: OSError, overwrite: bool) -> str:
+    """Windows refuses to replace a file that another program has open."""
+    first = "Close any program that has it open, such as Excel" if isinstance(error, PermissionError) else "Make room"
+    return f"{first}, and {_again(overwrite)}."
+
+
+def _again(overwrite: bool) -> str:
+    return "run the same command again" + (", but without --overwrite" if overwrite else "")
+
+
 @contextmanager
 def _only_writer(path: Path, name: str) -> Iterator[None]:
     """The lock is on a file of its own, since on Windows a lock on the results would keep their readers out too."""
@@ -279,6 +300,11 @@ def _only_writer(path: Path, name: str) -> Iterator[None]:
         with suppress(OSError):  # Windows refuses, and there the release removes it.
             os.unlink(lock.lock_file)
         lock.release()
+
+
+def read_results(name: str) -> Iterator[Json]:
+    with open(name, "rb") as file:
+        yield from (result for _, result in filter(None, map(_result_at_end_of, file)))
 
 
 def _result_at_end_of(line: bytes) -> tuple[int, Json] | None:
@@ -300,7 +326,7 @@ def _is_json(line: bytes) -> bool:
     return True
 
 
-def _write(path: Path, mode: str, lines: Iterable[bytes]) -> None:
+def write_lines(path: Path, mode: str, lines: Iterable[bytes]) -> None:
     """All of the lines, or none if the disk fills."""
     size_before = path.stat().st_size if path.exists() else 0
     try:

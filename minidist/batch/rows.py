@@ -1,6 +1,7 @@
 """Reads input files as people really save them, a row at a time: text, JSON and tables.
 
-A row that cannot be read comes back with an error and its line's number, so that it costs no other row.
+A row that cannot be read comes back with an error and its line's number, so that it costs no other row. It keeps
+what could be read of it, and so its id.
 """
 
 import csv
@@ -26,6 +27,7 @@ BLANK = " \t\r\n\u00a0\ufeff\x1a"  # Joined files bring more byte-order marks, a
 LINE_ENDS = ("\r", "\n")  # And no others: U+2028 may stand inside a prompt.
 PIECE = 4096  # Characters. A line is read in pieces, since a whole JSON array may stand on one.
 UNDECODED = re.compile("[\udc80-\udcff]")
+NOT_UTF_8 = "It is not UTF-8 text. Save the file as UTF-8."
 ARRAY_START = re.compile(r'\s*\[\s*[{"]')
 
 
@@ -95,7 +97,7 @@ class Lines:
         return piece
 
     def read_line(self) -> str:
-        """Of a line that is far past the limit, only enough is kept for `_check_text` to refuse it."""
+        """Of a line that is far past the limit, only enough is kept for `_check_size` to refuse it."""
         line = ""
         while not line.endswith(LINE_ENDS) and (piece := self.read_piece()):
             line += piece if len(line) <= MAX_BYTES else piece[len(piece.rstrip("\r\n")) :]
@@ -107,27 +109,38 @@ class Lines:
         self.number -= sum(piece.endswith(LINE_ENDS) for piece in pieces)
 
 
-def _check_text(text: str, allow_nul: bool = False) -> None:
+def _check_size(text: str) -> None:
     if len(text) > MAX_BYTES:
         raise InvalidArgument(TOO_LARGE)
-    if "\x00" in text and not allow_nul:
+
+
+def _check_text(text: str) -> None:
+    _check_size(text)
+    if "\x00" in text:
         raise InvalidArgument("It holds a NUL character. Remove that, and save the file as UTF-8 text.")
     if UNDECODED.search(text):
-        raise InvalidArgument("It is not UTF-8 text. Save the file as UTF-8.")
+        raise InvalidArgument(NOT_UTF_8)
+
+
+def _decoded(text: str) -> tuple[str, str | None]:
+    """The text with a replacement character for each bad byte, and the error if there were any."""
+    text, count = UNDECODED.subn("\ufffd", text)
+    return text, NOT_UTF_8 if count else None
 
 
 # ---- Text and JSON
 
 
 def _row(line: int, text: str, is_json: bool) -> Row:
+    text, undecoded = _decoded(text)
     try:
         _check_text(text)
         value = parse_json(text.strip(BLANK).removesuffix(",")) if is_json else text.lstrip("\ufeff").rstrip("\r\n")
         if not isinstance(value, str | dict):
             raise InvalidArgument('It is not a JSON object such as {"prompt": "Hello"}.')
     except InvalidArgument as error:
-        return Row(line, {}, str(error))
-    return Row(line, {"prompt": value} if isinstance(value, str) else value)
+        return Row(line, {}, undecoded or str(error))
+    return Row(line, {"prompt": value} if isinstance(value, str) else value, undecoded)
 
 
 def _json_lines(lines: Lines) -> Iterator[Row]:
@@ -232,19 +245,29 @@ def _table_rows(lines: Lines, wanted: Sequence[str], label: str) -> Iterator[Row
     if "".join(top[: header.lines.start]).strip(BLANK + SEPARATORS):
         log.warning("The header of %s is on line %d. What stands above it is left out.", label, header.lines.start + 1)
     has_long_rows = False
-    while True:
-        number = lines.number
+    for line in lines:
+        number = lines.number - line.endswith(LINE_ENDS)
         try:
-            cells = _read_cells(lines, header)
-            if cells is None:
-                return
+            cells = _read_cells(line, lines, header)
             if lines.number > number + 1 and not has_long_rows:
                 has_long_rows = True
                 log.info("A cell in quotes may span lines, as the one does whose quote opens on line %d.", number)
             if "".join(cells).strip(BLANK):
-                yield Row(number, _named(cells, header), in_table=True)
+                yield _table_row(number, _named(cells, header))
         except InvalidArgument as error:
-            yield Row(number, {}, str(error), in_table=True)
+            yield _table_row(number, _first_cell(line, header), str(error))
+
+
+def _table_row(line: int, cells: dict[str, str], error: str | None = None) -> Row:
+    if UNDECODED.search("".join(cells.values())):
+        cells, error = {name: _decoded(cell)[0] for name, cell in cells.items()}, error or NOT_UTF_8
+    return Row(line, cells, error, in_table=True)
+
+
+def _first_cell(line: str, header: Header) -> dict[str, str]:
+    """Of a row that does not divide into the header's cells, only the first is surely under its own name."""
+    first, *others = next(csv.reader([line[:PIECE]], delimiter=header.separator))
+    return {header.cells[0].strip(BLANK): first} if others and header.cells[0].strip(BLANK) else {}
 
 
 def _find_header(top: list[str], wanted: Sequence[str], label: str) -> Header:
@@ -289,30 +312,30 @@ def _as_headers(top: list[str], separator: str) -> Iterator[Header]:
         yield row._replace(fits_rows_below=2 * sum(fits) >= len(fits) > 0)
 
 
-def _read_cells(lines: Lines, header: Header) -> list[str] | None:
-    """The next row. A stray quote costs its own line only, and not all the lines up to the next quote."""
-    first, consumed = lines.number, []
+def _read_cells(first: str, lines: Lines, header: Header) -> list[str]:
+    """The row that `first` begins. A stray quote costs its own line only, and not all those up to the next quote."""
+    second, consumed = lines.number, []
 
     def recorded() -> Iterator[str]:
-        for line in lines:
+        for line in itertools.chain([first], lines):
             consumed.append(line)
             yield line
 
     reader = csv.reader(recorded(), delimiter=header.separator, skipinitialspace=header.is_padded, strict=True)
     try:
-        cells = next(reader, None)
-        if cells and len(consumed) > 1 and not _fits(cells, header):
+        cells = next(reader)
+        if len(consumed) > 1 and not _fits(cells, header):
             raise csv.Error
     except csv.Error:
         lines.put_back("".join(consumed[1:]))
-        _check_text(consumed[0], allow_nul=True)
+        _check_size(consumed[0])
         if header.separator == "\t":  # Many programs that write TSV never quote, so that a quote is only text.
             return consumed[0].rstrip("\r\n").split("\t")
         raise InvalidArgument('It has a stray quote. Put the cell in quotes, and write each " in it as "".') from None
-    _check_text("".join(consumed), allow_nul=True)
+    _check_size("".join(consumed))
     if header.separator == "\t" and _could_be_unquoted_rows(consumed, header):
         raise InvalidArgument(
-            f"Its quote closes on line {first + len(consumed) - 1}, so these lines may be one row or {len(consumed)}. "
+            f"Its quote closes on line {second + len(consumed) - 2}, so these lines may be one row or {len(consumed)}. "
             'If the quotes are text, put each such cell in quotes, and write its " as "". If not, separate by commas.'
         )
     return cells

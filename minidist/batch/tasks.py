@@ -100,6 +100,7 @@ class TaskMaker:
     system: str | None = None
     chat: bool = False
     sampling: Json = field(default_factory=dict)
+    for_table: bool = False  # The output shows every row beside its answer.
 
     def columns(self) -> list[str]:
         """Those that every row needs."""
@@ -148,18 +149,19 @@ class TaskMaker:
 
     def _task(self, position: int, row: Row) -> Task:
         has_data = row.in_table or self.template is not None
-        task = Task(position, row, position, row.fields if has_data else None, {}, {})
+        task = Task(position, row, position, row.fields if has_data or self.for_table else None, {}, {})
         try:
-            if row.error:
-                raise InvalidArgument(row.error)
-            if not has_data and _is_batch_line(row.fields):
+            if not row.error and not has_data and _is_batch_line(row.fields):
+                self._check_batch_line()
                 task = task._replace(id=f"batch_req_{position}", defaults=self.defaults(position, row.fields))
                 return self._from_batch_line(task)
             if (own_id := self._id(row)) is not None:
                 task = task._replace(id=own_id)
+            if row.error:
+                raise InvalidArgument(row.error)
             fields = self._request(row)
         except InvalidArgument as error:
-            return task._replace(error=str(error))
+            return task._replace(error=row.error or str(error))
         fields = self._with_system(as_chat(fields)) if self._is_chat(fields) else fields
         is_blank = has_data and self._is_blank(row)
         return task._replace(fields=fields, defaults=self.defaults(position, fields), is_blank=is_blank)
@@ -172,8 +174,15 @@ class TaskMaker:
         if row.in_table or self.template is not None:
             for name in self.columns():
                 _cell(row, name)
+        elif _is_batch_line(row.fields):
+            self._own_fields(row, BATCH_FIELDS)
+            self._check_batch_line()
         else:
-            self._own_fields(row, BATCH_FIELDS if _is_batch_line(row.fields) else FIELDS)
+            self._own_fields(row, FIELDS)
+
+    def _check_batch_line(self) -> None:
+        if self.for_table:
+            raise InvalidArgument("A line of OpenAI's batch format is answered in that format. Use a .jsonl --output.")
 
     def _id(self, row: Row) -> Any:
         if self.id_column is not None:

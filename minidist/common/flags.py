@@ -49,6 +49,11 @@ class EngineArgs:
         return parser
 
 
+def add_model_argument(parser: argparse.ArgumentParser) -> None:
+    """`cli.parse` moves its value to `model`."""
+    parser.add_argument("model_argument", nargs="?", metavar="MODEL", help="The same as --model.")
+
+
 def add_engine_flags(parser: argparse.ArgumentParser, names: Collection[str] | None = None) -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="A hub name or a folder. Default: %(default)s.")
     add_declared(parser, EngineOptions, "engine options", names)

@@ -19,7 +19,7 @@ from http.client import HTTPException
 from typing import Any
 
 from minidist.common.errors import EngineError, InvalidArgument
-from minidist.common.flags import add_engine_flags, flag, given
+from minidist.common.flags import add_engine_flags, add_model_argument, flag, given
 from minidist.common.options import DEFAULT_MODEL, EngineOptions
 from minidist.common.sampling_params import SamplingParams
 from minidist.common.sequence import Sequence
@@ -38,6 +38,7 @@ Send = Callable[[list[Arrival]], list[Sample]]
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add_model_argument(parser)
     add("--url", help="A server to load, such as http://127.0.0.1:8000. Default: start our own engine.")
     add("--api-key", help="For --url. Default: MINIDIST_API_KEY, if set.")
     add("--timeout", type=float, default=300, help="Seconds after which a request to --url fails. Default: 300.")

@@ -7,7 +7,7 @@ import shlex
 from typing import Any
 
 from minidist.common.errors import EngineError, InvalidArgument
-from minidist.common.flags import add_engine_flags, flag, given
+from minidist.common.flags import add_engine_flags, add_model_argument, flag, given
 from minidist.common.options import EngineOptions, ReplicaLayout, format_size
 from minidist.common.plugins import load_plugins
 from minidist.common.spec import ModelSpec
@@ -48,6 +48,7 @@ CAVEATS = {
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add_model_argument(parser)
     add("--hosts", type=int, help="Default: 1 when fitted; when estimated, as many as the best layout needs.")
     add(
         "--devices-per-host",

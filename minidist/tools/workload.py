@@ -114,7 +114,7 @@ def save_result(arguments: argparse.Namespace, model: str | None, result: dict[s
     """To --output, after the load and the targets that it is a result for."""
     load = {"workload": arguments.input or arguments.workload, "burstiness": arguments.burstiness}
     opening = {"format": RESULT_FORMAT, "model": model} | load | {"targets": asdict(read_targets(arguments))}
-    Path(arguments.output).write_text(json.dumps(opening | result, indent=1) + "\n")
+    Path(arguments.output).write_text(json.dumps(opening | result, indent=1) + "\n", "utf-8")
 
 
 def read_load(arguments: argparse.Namespace) -> Callable[[int], Load]:

@@ -185,6 +185,19 @@ def test_a_bad_row_of_a_table_costs_only_itself(tasks):
     reasons = {2: "stray quote", 4: "this row has 3", 5: "this row has 1", 6: "UTF-8", 9: "stray quote"}
     assert [task.row.line for task in read if task.error] == list(reasons)
     assert all(reasons[task.row.line] in task.error for task in read if task.error)
+    assert [task.id for task in read] == ["1", "2", "3", 3, "5", "6", "7"]  # A lone cell may be of any column.
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("in.csv", b"text,key\ncaf\xe9,007\nfine,008"),
+        ("in.jsonl", b'{"text": "caf\xe9", "key": "007"}\n{"text": "fine", "key": "008"}'),
+    ],
+)
+def test_a_row_that_fails_to_decode_keeps_its_id_and_its_other_cells(tasks, name, content):
+    bad, _ = tasks(content, name, template="{text}", id_column="key")
+    assert (bad.id, bad.input) == ("007", {"text": "caf\ufffd", "key": "007"}) and "not UTF-8" in bad.error
 
 
 def test_quotes_in_a_tsv_that_was_written_without_quoting_are_text(tasks):

@@ -1,11 +1,9 @@
 """`minidist run`, from the file that goes in to the file that comes out."""
 
-import csv
 import io
 import json
 import os
 import re
-import resource
 import shlex
 import shutil
 import subprocess
@@ -26,8 +24,8 @@ from minidist.cli import main
 from minidist.common.options import EngineOptions
 from minidist.common.validation import declared
 from minidist.platform import devices
-from tests import tiny
-from tests.processes import ROOT, python, started, wait_until
+from tests import talker, tiny
+from tests.processes import ROOT, posix_only, python, wait_until
 from tests.tiny import edit_json, edit_weights, greedy, tokens
 
 ROWS = [
@@ -47,7 +45,7 @@ def run(model, tmp_path):
         status = main(
             ["run", "--model", model, "--input", str(tmp_path / name), "--output", str(output), *FLAGS, *flags]
         )
-        return status, [json.loads(line) for line in output.read_text().splitlines()] if status != 2 else None
+        return status, [json.loads(line) for line in output.read_text("utf-8").splitlines()] if status != 2 else None
 
     return run
 
@@ -122,9 +120,9 @@ def test_only_a_row_that_was_mended_or_added_runs_again(run, capsys, tmp_path):
 def test_an_answer_whose_row_is_gone_is_set_aside_and_can_be_brought_back(run, tmp_path, caplog, capsys):
     _, whole = run("a\nb\nc\n", name="in.txt")
     assert answers(run("c\na\n", name="in.txt")[1]) == answers([whole[2], whole[0]])
-    stale = (tmp_path / "out.jsonl.stale").read_text()
+    stale = (tmp_path / "out.jsonl.stale").read_text("utf-8")
     assert json.loads(stale) == whole[1] and "out.jsonl.stale" in caplog.text
-    with (tmp_path / "out.jsonl").open("a") as output:
+    with (tmp_path / "out.jsonl").open("a", encoding="utf-8") as output:
         output.write(stale.rstrip("\n"))
     assert run("a\nb\nc\n", name="in.txt") == (0, whole) and closing_line(capsys).startswith("0 answered, 3 reused")
 
@@ -132,6 +130,8 @@ def test_an_answer_whose_row_is_gone_is_set_aside_and_can_be_brought_back(run, t
 @contextmanager
 def room_for(size):
     """No file can grow past it, as on a full disk."""
+    import resource
+
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:
@@ -140,13 +140,14 @@ def room_for(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
+@posix_only("limit on a file's size")
 def test_a_disk_that_fills_while_answers_are_set_aside_tears_none(run, tmp_path, capsys):
     _, whole = run("a\nb\nc\n", name="in.txt")
     output, stale = tmp_path / "out.jsonl", tmp_path / "out.jsonl.stale"
     stale.write_text(padding := "\n" * 10**7)
     with room_for(len(padding) + 50):
         assert run("a\n", name="in.txt") == (1, whole)
-    output.write_text(output.read_text() + stale.read_text().lstrip())
+    output.write_text(output.read_text("utf-8") + stale.read_text().lstrip())
     assert stale.read_text() == padding and run("a\nb\nc\n", name="in.txt") == (0, whole)
 
 
@@ -171,7 +172,7 @@ def test_every_option_that_can_change_an_answer_is_a_setting_and_no_other_is(run
     no_model()
     changes = "--chat|--system S|--prompt-template {prompt}!|--max-tokens 9|--seed 1|--quantization int8"
     changes += "|--kv-cache-dtype fp8|--load-format dummy|--generation-config none|--max-model-len 64"
-    changes += "|--plugins examples.plugins.no_repeat|--reasoning-parser qwen3"
+    changes += "|--plugins examples.plugins.no_repeat|--reasoning-parser qwen3|--logprobs-mode processed_logprobs"
     for flags in changes.split("|"):
         assert run('{"prompt": "a"}', *base, *flags.split())[0] == 2, flags
         assert "other settings" in closing_line(capsys)
@@ -353,7 +354,7 @@ def test_the_closing_line_counts_what_was_cut_short_and_repeated_ids_get_a_warni
     rows = [
         {"id": "x", "prompt": "cut"},
         {"id": "x", "prompt": "cut too", "n": 2},
-        {"prompt": "ends", "stop_token_ids": [33], "logit_bias": {"33": 100}},
+        {"prompt": "ends", "stop_token_ids": [33], "logit_bias": {"33": 100}, "include_stop_str_in_output": True},
         {"prompt": "only scored", "max_tokens": 0},
         {"prompt": "x" * 28},
     ]
@@ -401,6 +402,7 @@ def test_the_checkpoints_sampling_defaults_fill_in_what_flags_and_rows_leave_out
     assert are_greedy("--generation-config", "vllm") == [False, False]
 
 
+@posix_only("/dev/full")
 @pytest.mark.parametrize(("flags", "advice"), [([], "again."), (["--overwrite"], "again, but without --overwrite.")])
 def test_with_no_room_to_sort_the_results_are_whole_and_the_advice_keeps_them(run, tmp_path, capsys, flags, advice):
     (tmp_path / ".out.jsonl.sorting").symlink_to("/dev/full")
@@ -429,6 +431,7 @@ def feed(tmp_path):
         yield lambda meanwhile: pool.submit(write, meanwhile)
 
 
+@posix_only("way to delete an open file")
 def test_an_output_that_is_deleted_in_mid_run_still_gets_every_result(run, feed, tmp_path):
     writer = feed(lambda output: output.unlink())
     status, results = run("", "--input", str(tmp_path / "pipe"))
@@ -461,7 +464,7 @@ def test_a_run_goes_on_when_the_reader_of_standard_error_has_left(run, monkeypat
 
 
 def labelling_command(page):
-    return re.search(r"minidist (run --input examples/reviews.csv.*?)\n```", (ROOT / page).read_text(), re.DOTALL)[1]
+    return re.search(r"minidist (run --input examples/reviews.csv.*)", (ROOT / page).read_text("utf-8"))[1]
 
 
 def test_the_readme_and_the_manual_show_the_same_command():
@@ -472,33 +475,34 @@ def test_the_readme_and_the_manual_show_the_same_command():
 def test_the_readmes_command_labels_a_table_is_killed_and_resumes_after_a_row_is_mended(
     model, tmp_path, monkeypatch, capsys
 ):
-    line = labelling_command("docs/offline.md")
-    words = [*shlex.split(line.replace("\\\n", "")), "--model", model, "--dtype", "float32"]
-    reviews = (ROOT / "examples/reviews.csv").read_text().splitlines(keepends=True)
-    table, output = tmp_path / "examples/reviews.csv", tmp_path / "labels.jsonl"
-    table.parent.mkdir()
+    words = [*shlex.split(labelling_command("docs/offline.md")), "--model", model, "--dtype", "float32"]
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    table, record = tmp_path / "examples/reviews.csv", tmp_path / "labels.csv.jsonl"
+    reviews = table.read_text().splitlines(keepends=True)
     monkeypatch.chdir(tmp_path)
 
     # Six rows through a pipe that stays open, so the kill comes in mid-run. Standard error is closed, too.
-    os.mkfifo(table)
-    closed = ["sh", "-c", 'cd "$0" && exec "$@" 2>&-', str(tmp_path)]
-    with (
-        open(table, "r+b", buffering=0) as pipe,
-        started([*closed, *python(ROOT / "run_offline.py", *words[1:])]) as killed,
-    ):
-        pipe.write("".join([*reviews[:7], "\n" * 30]).encode())
-        wait_until(lambda: killed.poll() is not None or (output.exists() and output.read_text().count("\n") == 6), 180)
-        assert killed.poll() is None
-    before = {result["id"]: result for result in map(json.loads, output.read_text().splitlines())}
+    closed = ["sh", "-c", 'exec "$@" 2>&-', "sh"] if os.name == "posix" else []
+    first = [*closed, *python(ROOT / "run_offline.py", *words[1:], "--input", "-")]
+    with subprocess.Popen(first, stdin=subprocess.PIPE, bufsize=0) as killed:
+        try:
+            killed.stdin.write("".join([*reviews[:7], "\n" * 30]).encode())
+            wait_until(lambda: killed.poll() is not None or (record.exists() and len(saved(record)) == 6), 180)
+            assert killed.poll() is None
+        finally:
+            killed.kill()
+    (unmended,) = (result for result in saved(record) if result["input"]["id"] == "002")
 
-    table.unlink()
     table.write_text("".join(reviews).replace("broke after a week", "broke after a day"))
     assert main(words) == 0 and closing_line(capsys).startswith("5 answered, 5 reused, 0 failed; ")
-    assert json.loads((tmp_path / "labels.jsonl.stale").read_text()) == before["002"]
-    labels = pandas.read_json(output, lines=True, dtype=False)
-    assert labels["id"].tolist() == [f"{number:03}" for number in range(1, 11)]
-    assert labels["input"].tolist() == list(csv.DictReader(io.StringIO(table.read_text())))
-    assert {label["sentiment"] for label in labels["parsed"]} <= {"positive", "negative"}
+    assert saved(tmp_path / "labels.csv.jsonl.stale") == [unmended]
+    labels = pandas.read_csv("labels.csv", dtype=str)
+    assert labels.drop(columns=["sentiment", "error"]).equals(pandas.read_csv(table, dtype=str))
+    assert set(labels["sentiment"]) <= {"positive", "negative"} and labels["error"].isna().all()
+
+
+def saved(record):
+    return [json.loads(line) for line in record.read_bytes().split(b"\n")[:-1]]
 
 
 def test_an_openai_batch_file_is_answered_in_openais_format(run, llm):
@@ -534,6 +538,27 @@ def test_standard_input_is_answered_on_standard_output(model, monkeypatch, capsy
     assert [json.loads(line)["id"] for line in capsys.readouterr().out.splitlines()] == [0, 1]
 
 
+def test_a_blank_completion_from_a_chat_model_suggests_chat(model, capsys):
+    for flags, suggests in (["blank"], True), (["blank", "--chat"], False), (["word"], False):
+        assert main(["run", model, *talker.FLAGS, "--prompt", *flags]) == 0
+        assert ("1 blank, so try --chat" in closing_line(capsys)) == suggests
+
+
+@pytest.mark.parametrize("at_a_terminal", [False, True])
+def test_with_no_prompt_three_questions_are_answered_and_the_next_steps_named(
+    model, capsys, monkeypatch, at_a_terminal
+):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: at_a_terminal)
+    assert main(["run", model, *talker.FLAGS]) == 0
+    out, err = capsys.readouterr()
+    assert out == "".join(f"> {question}\n{question.split()[-1]}!\n\n" for question in command.QUESTIONS)
+    assert re.search("3 answered, 0 reused, 0 failed; .*minidist chat", err, re.DOTALL)
+
+
+def test_a_prompt_in_the_models_place_is_told_of_the_flag(capsys):
+    assert main(["run", "Why is the sky blue?"]) == 2 and "put --prompt before it" in closing_line(capsys)
+
+
 def test_a_terminal_gets_no_control_characters(model, capsys):
     assert main(["run", "--model", model, "--prompt", "a\x1b[2J", "--logit-bias", '{"27": 100}', *FLAGS]) == 0
     assert capsys.readouterr().out == "> a\\x1b[2J\n" + "\\x1b" * 8 + "\n\n"
@@ -560,14 +585,16 @@ def test_bad_usage_gets_a_short_message(model, capsys, flags, message):
 def test_the_wheel_holds_every_file_and_the_command(tmp_path):
     source = tmp_path / "source"
     source.mkdir()
-    subprocess.run(
-        ["cp", "-r", *(ROOT / n for n in ("minidist", "setup.cfg", "pyproject.toml", "README.md")), source], check=True
-    )
+    shutil.copytree(ROOT / "minidist", source / "minidist")
+    for name in ("setup.cfg", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
     subprocess.run(
         python("-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, source), check=True, capture_output=True
     )
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wanted = {str(f.relative_to(ROOT)) for f in (ROOT / "minidist").rglob("*") if f.suffix in (".py", ".html")}
+        wanted = {
+            f.relative_to(ROOT).as_posix() for f in (ROOT / "minidist").rglob("*") if f.suffix in (".py", ".html")
+        }
         assert wanted <= set(wheel.namelist())
         assert b"minidist = minidist.cli:main" in wheel.read(
             next(n for n in wheel.namelist() if n.endswith("entry_points.txt"))
