@@ -1,6 +1,7 @@
 """Tries every causal architecture in the installed transformers as a tiny model. Each must be exact or refused.
 
 Each has its default config with small sizes, which need not be the shape in which its checkpoints are published.
+An engine that starts then gets new weights in each of the ways that a trainer has, and must follow or refuse each.
 
 python -m benchmarks.architectures [MODEL_TYPE ...]
 """
@@ -11,8 +12,10 @@ import sys
 import tempfile
 import warnings
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
+import peft
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -21,6 +24,8 @@ from minidist import LLM, SamplingParams
 
 VOCAB, MOST_PARAMETERS, TOLERANCE = 259, 30_000_000, 1e-3
 LENGTHS = (3, 41, 70)  # Past every window, and in several chunks.
+WAYS = ("start", "named_parameters", "folder", "state_dict", "adapter")
+OUTCOMES = ("exact", "refused", "not built", "WRONG")
 SMALL = {  # A value, and the names that configs have for it.
     VOCAB: "vocab_size unpadded_vocab_size vocab_size_per_layer_input",
     64: "hidden_size d_model n_embd embedding_size emb_dim word_embed_proj_dim",
@@ -78,7 +83,6 @@ def shrink(config: Any) -> dict[str, Any]:
 
 
 def build(model_type: str) -> Any:
-    """Every parameter is random and large, so that a mistake moves the numbers."""
     kind = transformers.CONFIG_MAPPING[model_type]
     config = kind(**shrink(kind()) | SPECIAL_FIELDS.get(model_type, {}))
     with torch.device("meta"):
@@ -86,7 +90,11 @@ def build(model_type: str) -> Any:
     if size > MOST_PARAMETERS:
         raise ValueError(f"it still has {size:,} parameters")
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    return randomize(transformers.AutoModelForCausalLM.from_config(config))
+
+
+def randomize(model: Any) -> Any:
+    """Every parameter is large, so that a mistake moves the numbers."""
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point():
             parameter.data.normal_(float(parameter.ndim == 1 and name.endswith("weight")), 0.15)
@@ -98,25 +106,11 @@ def logprobs(model: Any, token_ids: list[int]) -> torch.Tensor:
     return model(input_ids=torch.tensor([token_ids]), use_cache=False).logits[0].log_softmax(-1)
 
 
-def attempt(model_type: str, folder: str) -> tuple[str, str]:
-    """The outcome, and a remark."""
-    try:
-        build(model_type).save_pretrained(folder)
-        reference = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
-        assert logprobs(reference, [5] * max(LENGTHS)).isfinite().all(), "its own forward pass is not finite"
-    except Exception as error:
-        return "not built", f"{type(error).__name__}: {error}"
+def compare(llm: LLM, reference: Any) -> tuple[str, str]:
     prompts = [torch.randint(3, VOCAB, (length,)).tolist() for length in LENGTHS]
     params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=5, prompt_logprobs=5)
-    pools = {"block_size": 16, "num_device_blocks": 16, "swap_space": 0, "max_num_batched_tokens": 32}
-    try:
-        llm = LLM(folder, device="cpu", dtype="float32", generation_config="none", **pools)
-    except ValueError as error:
-        return "refused", str(error)
-    with llm:
-        results = llm.generate(prompts, params, use_tqdm=False)
     differences = []
-    for result in results:
+    for result in llm.generate(prompts, params, use_tqdm=False):
         (choice,) = result.outputs
         if choice.error:
             return "WRONG", choice.error
@@ -125,6 +119,60 @@ def attempt(model_type: str, folder: str) -> tuple[str, str]:
             differences += [entry.logprob - expected[position, token].item() for token, entry in entries.items()]
     largest = torch.tensor(differences).abs().max().item()
     return "exact" if largest < TOLERANCE else "WRONG", f"{largest:.1e}"
+
+
+def trained(way: str, model: Any, folder: str) -> tuple[Any, Any]:
+    """Changes the model. Returns it, and the update that should make an engine agree with it."""
+    if way == "adapter":
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=linear_layers(model), r=2, lora_alpha=2))
+        for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
+            parameter.data.normal_(0, 0.15)
+    else:
+        randomize(model)
+    if way in ("state_dict", "named_parameters"):
+        return model, getattr(model, way)()
+    model.save_pretrained(f"{folder}/{way}")
+    return model.eval(), f"{folder}/{way}"
+
+
+def linear_layers(model: Any) -> str:
+    """A pattern for all, the head too. peft refuses a Mamba's out_proj, and takes an MLP's to mean the experts' too."""
+    names = [name for name, module in model.named_modules() if type(module).__name__ in ("Linear", "Conv1D")]
+    skipped = ["mixer.out_proj", "mamba.out_proj"]
+    if any(".experts." in name for name in model.state_dict()):
+        skipped += ["gate_proj", "up_proj", "down_proj", "w1", "w2", "w3", "gate"]
+    return "|".join(name for name in names if not name.endswith(tuple(skipped)))
+
+
+def attempt(model_type: str, folder: str) -> Iterator[tuple[str, str]]:
+    """The outcome and a remark, for the start and then for each way to update."""
+    try:
+        build(model_type).save_pretrained(folder)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+        assert logprobs(model, [5] * max(LENGTHS)).isfinite().all(), "its own forward pass is not finite"
+    except Exception as error:
+        yield "not built", f"{type(error).__name__}: {error}"
+        return
+    pools = {"block_size": 16, "num_device_blocks": 16, "swap_space": 0, "max_num_batched_tokens": 32}
+    try:
+        llm = LLM(folder, device="cpu", dtype="float32", generation_config="none", **pools)
+    except ValueError as error:
+        yield "refused", str(error)
+        return
+    with llm:
+        yield compare(llm, model)
+        for way in WAYS[1:]:
+            try:
+                model, weights = trained(way, model, folder)
+            except Exception as error:
+                yield "not built", f"{type(error).__name__}: {error}"
+                continue
+            try:
+                llm.update_weights(weights)
+            except ValueError as error:
+                yield "refused", str(error)
+            else:
+                yield compare(llm, model)
 
 
 def main() -> int:
@@ -136,17 +184,19 @@ def main() -> int:
     transformers.logging.disable_progress_bar()
     outcomes = defaultdict(list)
     for model_type in arguments.model_types:
-        with tempfile.TemporaryDirectory() as folder:
+        results = []
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             try:
-                outcome, remark = attempt(model_type, folder)
+                results.extend(attempt(model_type, folder))
             except Exception as error:  # Neither an answer nor a refusal.
-                outcome, remark = "WRONG", f"{type(error).__name__}: {error}"
-        outcomes[outcome].append(model_type)
-        print(f"{model_type:28}{outcome:11}{' '.join(remark.split())[:240]}", flush=True)
+                results.append(("WRONG", f"{type(error).__name__}: {error}"))
+        for way, (outcome, remark) in zip(WAYS, results, strict=False):
+            outcomes[way, outcome].append(model_type)
+            print(f"{model_type:28}{way:18}{outcome:11}{' '.join(remark.split())[:240]}", flush=True)
     print(f"\ntransformers {transformers.__version__}")
-    for outcome in ("exact", "refused", "not built", "WRONG"):
-        print(f"{outcome} ({len(outcomes[outcome])}): {', '.join(outcomes[outcome])}")
-    return 1 if outcomes["WRONG"] else 0
+    for way in WAYS:
+        print(f"{way}: " + ", ".join(f"{len(outcomes[way, outcome])} {outcome}" for outcome in OUTCOMES))
+    return 1 if any(outcomes[way, "WRONG"] for way in WAYS) else 0
 
 
 if __name__ == "__main__":

@@ -50,6 +50,9 @@ class WeightNames:
             stored = re.sub(rf"{re.escape(other)}(?=experts\.|gate\.|shared_expert)", self.mixtures[-1], stored)
         return stored if stored.startswith((self.root, self.head + ".")) else self.root + stored
 
+    def is_used(self, stored: str) -> bool:
+        return not any(part in stored for part in self.unused)
+
     @property
     def root(self) -> str:
         """The prefix's first part, which a model saved without its head lacks: "h.0.", not "transformer.h.0."."""
@@ -167,6 +170,7 @@ class ModelSpec:
     saved_dtype: str | None = None
     quantization_config: dict[str, Any] | None = None
     has_head: bool = True  # Without one, a model can embed but not generate.
+    has_adapter: bool = False
     context_note: str = ""  # Why `max_positions` is less than the config says.
     embedding_refusal: str = ""  # Why `embed` would not give what the checkpoint's authors meant.
     traced: Traced | None = None  # Set if transformers' code runs it. The settings above then describe no layer.

@@ -11,7 +11,8 @@ from minidist.common.spec import ModelSpec
 from minidist.common.validation import Json
 from minidist.model.families import describe, family
 from minidist.model.loading.files import ModelFiles, find_folder, find_model, read_json
-from minidist.model.loading.quantization_config import check_quantization
+from minidist.model.loading.quantization_config import NOT_INTO_QUANTIZED, check_quantization
+from minidist.model.support import text_fields
 from minidist.parallel.tensor import check_layout
 
 log = logging.getLogger(__name__)
@@ -41,9 +42,14 @@ class ResolvedModel:
 def resolve(name: str, options: EngineOptions) -> ResolvedModel:
     files = find_model(name, options)
     config = read_config(files.base)
+    if older := config.get("compression_config"):  # As compressed-tensors once wrote it, at first with one more level.
+        older = older | (older.get("quantization_config") or {}) | {"quant_method": "compressed-tensors"}
+        config["quantization_config"] = config.get("quantization_config") or older
     check_quantization(config.get("quantization_config"))
     if files.adapter_config:
-        _check_adapter(files, config)
+        check_adapter(files)
+        if config.get("quantization_config"):
+            raise InvalidArgument(NOT_INTO_QUANTIZED, "model")
         log.info("%s is a LoRA adapter. It is merged into the model in %s.", name, files.base)
     is_theirs = not family(config) and any(name in config["architectures"] for name in config.get("auto_classes", ()))
     if options.model_impl == "transformers" or (options.model_impl == "auto" and is_theirs):
@@ -58,10 +64,12 @@ def resolve(name: str, options: EngineOptions) -> ResolvedModel:
         saved_dtype=config.get("dtype") or config.get("torch_dtype"),
         quantization_config=config.get("quantization_config"),
         has_head=_has_head(files, config, spec),
+        has_adapter=bool(files.adapter_config),
         embedding_refusal=_embedding_refusal(files),
     )
     _check_suits_engine(spec, options)
     files = replace(files, unused=spec.names.unused)
+    config = read_json(files.base / "config.json") | config  # A wrapper may keep the settings for sampling.
     return ResolvedModel(name, options, files, _tokenizer_folder(name, files, options), config, spec)
 
 
@@ -89,7 +97,7 @@ def resolve_draft(model: ResolvedModel, options: EngineOptions) -> ResolvedModel
 def read_config(folder: Path) -> Json:
     """config.json, with transformers' defaults filled in where it knows the model type.
 
-    The fields of a multimodal model's text part are also at the top. "auto_classes" has the names of the classes that
+    A multimodal model has its text part's fields at the top. "auto_classes" has the names of the classes that
     transformers has for the model: first the one without a head, and then those with one.
     """
     from transformers import CONFIG_MAPPING
@@ -105,9 +113,8 @@ def read_config(folder: Path) -> Json:
         config: Json = CONFIG_MAPPING[kind].from_pretrained(folder).to_dict()
     except Exception as error:
         raise InvalidArgument(f"{file} is not a valid {kind} config: {error}", "model") from None
-    config |= {key: value for key, value in (config.get("text_config") or {}).items() if config.get(key) is None}
     classes = auto.MODEL_MAPPING_NAMES.get(kind), *with_head
-    return config | {"architectures": raw.get("architectures") or with_head[:1], "auto_classes": classes}
+    return text_fields(config) | {"architectures": raw.get("architectures") or with_head[:1], "auto_classes": classes}
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -172,7 +179,7 @@ def _tokenizer_folder(name: str, files: ModelFiles, options: EngineOptions) -> P
     return named
 
 
-def _check_adapter(files: ModelFiles, base: Json) -> None:
+def check_adapter(files: ModelFiles) -> None:
     """Accept plain LoRA. A setting that we do not know is refused if it is on, since peft keeps adding variants."""
     advice = "Merge it with peft's merge_and_unload(), and load the result."
     adapter = files.adapter_config or {}
@@ -186,12 +193,6 @@ def _check_adapter(files: ModelFiles, base: Json) -> None:
         leaves_base = name == "init_lora_weights" and value in (True, "gaussian", "eva", "orthogonal")
         if value and name not in ADAPTER_FIELDS and not leaves_base:
             raise InvalidArgument(f"The adapter has {name} = {value!r}, which is not supported. {advice}", "model")
-    if base.get("quantization_config"):
-        raise InvalidArgument(
-            "An adapter cannot be merged into quantized weights. Name the unquantized model as its "
-            "base_model_name_or_path; quantization='int8' then applies after the merge.",
-            "model",
-        )
 
 
 def _check_suits_engine(spec: ModelSpec, options: EngineOptions) -> None:

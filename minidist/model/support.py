@@ -11,6 +11,10 @@ from minidist.common.validation import Json
 ROPE_KINDS = ("default", "linear", "llama3", "longrope", "yarn")
 ACTIVATIONS = ("silu", "relu", "gelu", "gelu_new", "gelu_pytorch_tanh")
 TRY_TRANSFORMERS = "model_impl='transformers' may run it."
+WRAPPERS_OWN = (
+    *("model_type", "architectures", "text_config", "tie_word_embeddings", "eos_token_id"),
+    *("dtype", "quantization_config", "compression_config"),
+)
 
 # Fields that change the arithmetic and leave no tensor to show it: the value at which each does nothing, and the
 # setting of a `ModelSpec` that would honour it.
@@ -35,6 +39,13 @@ ARITHMETIC: dict[str, tuple[Any, str | None]] = {
     "layer_norm_elementwise_affine": (True, None),
     "per_layer_config": ({}, None),
 }
+
+
+def text_fields(config: Json) -> Json:
+    """A multimodal wrapper builds its text model from `text_config` alone, and decides only a few things itself."""
+    if not isinstance(text := config.get("text_config"), dict):
+        return config
+    return text | {name: config[name] for name in WRAPPERS_OWN if config.get(name) is not None}
 
 
 def check_fields_honoured(config: Json, spec: ModelSpec) -> None:

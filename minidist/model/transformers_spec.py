@@ -136,15 +136,14 @@ def describe_by_tracing(folder: Path, fields: dict[str, Any], options: EngineOpt
 
 
 def _names(model: Any) -> WeightNames:
-    """As much as an adapter and a tied head need. transformers itself places the tensors."""
+    """As much as the driver and an adapter need. transformers itself names the tensors."""
     name_of = {module: name for name, module in model.named_modules()}
     prefix = name_of[body_of(model)] + "."
     return WeightNames(
         prefix=prefix,
-        embedding=name_of[model.get_input_embeddings()].removeprefix(prefix),
         head=name_of[model.get_output_embeddings()],
         transposed=any(isinstance(module, Conv1D) for module in name_of),
-        renames=(("language_model.model.", prefix), ("language_model.lm_head.", "lm_head.")),  # As wrappers once were.
+        renames=(("language_model.lm_head.", "lm_head."),),  # As wrappers once were.
         unused=(*(f"{name}." for name in model.left_out), "mtp."),
     )
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from minidist.common.errors import EngineError, InvalidArgument
-from minidist.common.flags import add_engine_flags, given, text
+from minidist.common.flags import add_engine_flags, add_model_argument, given, text
 from minidist.common.options import EngineOptions
 from minidist.common.outputs import RequestOutput
 from minidist.common.sampling_params import SamplingParams
@@ -23,7 +23,7 @@ NEW_TOKENS, TOP_TOKENS = 8, 5
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", nargs="?", metavar="MODEL", help="The same as --model.")
+    add_model_argument(parser)
     parser.add_argument("--prompt", action="append", type=text, help="In place of the built-in prompts. Repeatable.")
     parser.add_argument(
         "--length", type=int, default=200, help="Tokens in one more prompt, of random ones. Default: %(default)s."
@@ -36,7 +36,7 @@ def main(arguments: argparse.Namespace) -> int:
     """Exits with 1 if they differ."""
     from minidist.model.reference import NOISE_ALLOWED, load_reference, own_logprobs  # It imports torch.
 
-    model, options = arguments.name or arguments.model, given(arguments, EngineOptions)
+    model, options = arguments.model, given(arguments, EngineOptions)
     if options.get("load_format") == "dummy":
         raise InvalidArgument("Random weights have nothing to be compared with. Leave out --load-format.")
     if arguments.length < 1 or not (arguments.tolerance or 0) >= 0:

@@ -1,17 +1,17 @@
 """New weights in a running engine."""
 
-import os
 import shutil
-import signal
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
+import peft
+import psutil
 import pytest
 import torch
 
 from tests import quantized, tiny
 from tests.model.test_lora import lora, save_adapter
-from tests.processes import wait_until
+from tests.processes import posix_only, wait_until
 from tests.tiny import assert_matches, generate_and_compare, greedy, make_model, prompts, tokens
 
 BATCH = prompts(40, 50)
@@ -63,14 +63,57 @@ def test_a_tensor_that_is_not_given_keeps_its_value_and_no_files_pile_up(start, 
     assert not scratch()
 
 
-def test_one_tensor_under_two_names_is_refused_where_transformers_would_choose(start, tmp_path):
-    new = make_model("mixtral", seed=1)
-    with start(tiny.save_model(tmp_path, "mixtral"), model_impl="transformers") as llm:
+def test_adapters_and_tensors_in_turn_pile_up_no_files(start, model, tmp_path, scratch):
+    trained = save_adapter(model, tmp_path / "adapter", lora())
+    with start(load_format="dummy") as llm:  # So an adapter cannot do without the tensors that came before it.
+        for weights in [model, tmp_path / "adapter"] * 3:
+            llm.update_weights(weights)
+            assert len(scratch()) <= 3
+        assert_matches(trained, llm.generate(BATCH, greedy(2)))
+        assert len(scratch()) == 2
+
+
+def test_an_adapter_that_cannot_be_merged_is_refused_and_the_earlier_one_stays(start, model, tmp_path):
+    trained = save_adapter(model, tmp_path / "good", lora())
+    save_adapter(model, tmp_path / "dora", lora(use_dora=True))
+    save_adapter(tiny.save_model(tmp_path / "wide", hidden_size=60), tmp_path / "other", lora())
+    lora().save_pretrained(tmp_path / "empty")
+    with start() as llm:
+        llm.update_weights(tmp_path / "good")
+        for weights, message in [
+            (tmp_path / "dora", "use_dora.*merge_and_unload"),
+            (tmp_path / "other", r"another base model.*other.adapter_config\.json"),
+            (tmp_path / "empty", "a folder with"),
+            (trained.state_dict(), r"peft.*save_pretrained\(folder\)"),
+            (trained.get_base_model().named_parameters(), r"peft.*save_pretrained\(folder\)"),
+            (peft.get_peft_model_state_dict(trained), r"peft.*save_pretrained\(folder\)"),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                llm.update_weights(weights)
+        assert_matches(trained, llm.generate(BATCH, greedy(2)))
+    for name in ("awq", "fp8-block"):
+        with start(quantized.folder(name)) as llm, pytest.raises(ValueError, match="merged into quantized weights"):
+            llm.update_weights(tmp_path / "good")
+
+
+@posix_only("limit on the size of a file")
+def test_an_update_with_no_room_on_the_disk_is_refused_and_the_next_one_works(start, model, tmp_path, scratch):
+    import resource
+
+    new, before = make_model(seed=1), resource.getrlimit(resource.RLIMIT_FSIZE)
+    save_adapter(model, tmp_path / "adapter", lora(r=64, target_modules="all-linear"))
+    with start() as llm:
+        for weights in (new.state_dict(), tmp_path / "adapter"):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, before[1]))
+            try:
+                with pytest.raises(ValueError, match=r"old ones stay.*TMPDIR"):
+                    llm.update_weights(weights)
+            finally:
+                resource.setrlimit(resource.RLIMIT_FSIZE, before)
+        assert not scratch()
+        assert_matches(model, llm.generate(BATCH, greedy(2)))
         llm.update_weights(new.state_dict())
-        with pytest.raises(ValueError, match="as an earlier update did"):
-            llm.update_weights({"model.layers.0.block_sparse_moe.gate.weight": torch.zeros(4, 48)})
-        llm.update_weights({NORM: new.state_dict()[NORM]})
-        assert_matches(new, llm.generate(BATCH, greedy()))
+        assert_matches(new, llm.generate(BATCH, greedy(2)))
 
 
 def test_new_weights_are_rounded_as_a_fresh_engines_are(start, tmp_path):
@@ -115,6 +158,7 @@ def test_bad_weights_are_refused_and_the_engine_goes_on_with_the_old(start, mode
             (good | {"model.layers.9.mlp.up_proj.weight": torch.ones(80, 48)}, r"layers\.9"),
             (good | {UP: torch.ones(80, 47)}, r"up_proj\.weight.*shape"),
             ({NORM: [1.0] * 48}, "names and tensors"),
+            ({NORM: torch.ones(48, device="meta")}, "not all here"),
             (None, "names and tensors"),
             (tmp_path / "nowhere", "a folder with"),
         ]:
@@ -153,7 +197,13 @@ def test_on_a_split_all_ranks_switch_or_none_and_a_restarted_one_has_the_new_wei
         llm.update_weights(tmp_path / "new")
         shutil.rmtree(tmp_path / "new")
         assert_matches(new, llm.generate(BATCH, greedy()))
+        new.save_pretrained(tmp_path / "base")
+        for seed, modules in enumerate(["all-linear", ["embed_tokens", "o_proj", "up_proj"]]):
+            trained = save_adapter(tmp_path / "base", tmp_path / "adapter", lora(target_modules=modules), seed)
+            llm.update_weights(tmp_path / "adapter")
+            shutil.rmtree(tmp_path / "adapter")
+            assert_matches(trained, llm.generate(BATCH, greedy()))
         for worker in llm.stats().workers[::3]:
-            os.kill(worker.pid, signal.SIGKILL)
-        assert_matches(new, llm.generate(BATCH, greedy(40)))
+            psutil.Process(worker.pid).kill()
+        assert_matches(trained, llm.generate(BATCH, greedy(40)))
         assert llm.stats().restarts == 3  # The one that died while loading counts too.

@@ -44,9 +44,7 @@ def load_ranks(folder, tp=1, pp=1):
     spec, shared = resolve(str(folder), options).spec, ([None] * tp, threading.Barrier(tp))
     for rank in range(layout.size):
         assignment = Assignment(model=str(folder), spec=spec, options=options, layout=layout, rank=rank)
-        yield load_model(
-            assignment, CPU, torch.float32, ThreadGroup(rank % tp, *shared), Heartbeat(), lambda size: None
-        )
+        yield load_model(assignment, CPU, torch.float32, ThreadGroup(rank % tp, *shared), Heartbeat())
 
 
 def sharded_logprobs(folder, token_ids, tp, pp):

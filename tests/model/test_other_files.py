@@ -8,7 +8,7 @@ import torch
 
 from minidist.common.options import EngineOptions
 from minidist.common.plans import Assignment
-from minidist.model.loading.load import load_model
+from minidist.model.loading.load import expected_weight_bytes, load_model
 from minidist.model.resolve import resolve
 from minidist.ops.pick_linear import keeps_16_bits
 from minidist.parallel.groups import Group
@@ -83,9 +83,13 @@ def test_a_template_may_lie_with_the_processors_files(start, folder):
 
 
 @pytest.mark.skipif(not keeps_16_bits(CPU, torch.float32), reason="This CPU has no product of 16-bit weights.")
-def test_the_memory_check_counts_what_a_16_bit_checkpoint_takes_in_a_float32_model(tmp_path):
-    make_model().bfloat16().save_pretrained(tmp_path)
-    options, counted = EngineOptions(), []
-    assignment = Assignment(str(tmp_path), resolve(str(tmp_path), options).spec, options)
-    held = load_model(assignment, CPU, torch.float32, Group(), Heartbeat(), counted.append).weight_bytes
-    assert counted == [pytest.approx(held, rel=0.05)]
+@pytest.mark.parametrize(("tied", "adapted"), [(False, False), (True, False), (False, True)])
+def test_the_estimate_of_memory_is_what_a_16_bit_checkpoint_takes_in_a_float32_model(tmp_path, tied, adapted):
+    sizes = {"hidden_size": 96, "intermediate_size": 400} if adapted else {}
+    make_model(tie_word_embeddings=tied, **sizes).bfloat16().save_pretrained(folder := tmp_path / "base")
+    if adapted:
+        save_adapter(tmp_path / "base", folder := tmp_path / "adapter", lora(target_modules="all-linear"))
+    options = EngineOptions()
+    assignment = Assignment(str(folder), resolve(str(folder), options).spec, options)
+    held = load_model(assignment, CPU, torch.float32, Group(), Heartbeat()).weight_bytes
+    assert expected_weight_bytes(assignment, CPU, torch.float32) == pytest.approx(held, rel=0.07 if adapted else 0.05)

@@ -229,7 +229,7 @@ def changed(key, change):
     [
         ("awq", None, {"group_size": 32}, r"scales.*do not fit"),
         ("awq", None, {"quant_method": "gptq"}, r"qweight has shape"),
-        ("awq", None, {"quant_method": "fp8"}, r"qweight is AWQ's or GPTQ's"),
+        ("awq", None, {"quant_method": "fp8"}, r"qweight is quantized by awq or gptq"),
         ("awq", changed(f"{DOWN}.qzeros", lambda zeros: zeros[:2]), {}, r"down_proj.scales.*zeros"),
         ("gptq", changed(f"{DOWN}.qzeros", lambda zeros: zeros[:, :8]), {}, r"down_proj.qzeros.*4 or 8 bits"),
         ("gptq", changed(f"{DOWN}.g_idx", lambda groups: groups + 1), {}, r"down_proj.g_idx names groups beyond"),

@@ -64,8 +64,9 @@ class Builder:
 
     def _load_vocabulary(self) -> None:
         """The embedding and the head, which may be one matrix."""
-        spec, model, tied = self.spec, self.model, self.reader.checkpoint.is_tied
+        spec, model = self.spec, self.model
         embedding_name, head_name = self.names.prefix + self.names.embedding, self.names.head
+        tied = self.reader.checkpoint.are_tied(f"{embedding_name}.", f"{head_name}.")
         shape = spec.vocab_size, spec.embedding_size or spec.hidden_size
 
         reader = self.reader.for_vocabulary()

@@ -42,6 +42,10 @@ class ModelFiles:
     def adapter_weights(self) -> Path:
         return _first(self.folder, ADAPTER_WEIGHTS)
 
+    @property
+    def has_weights(self) -> bool:
+        return all(file.is_file() for file in self.weights())
+
     def small_file(self, name: str) -> Path | None:
         """An adapter's own copy comes before its base's."""
         return next((folder / name for folder in (self.folder, self.base) if (folder / name).is_file()), None)
@@ -100,9 +104,7 @@ class ModelFiles:
 def find_model(name: str, options: EngineOptions, unused: tuple[str, ...] = ()) -> ModelFiles:
     """Only the small files are fetched."""
     base = folder = find_folder(name, options.revision, options.download_dir)
-    is_whole = (folder / "config.json").is_file() and all(
-        file.is_file() for file in ModelFiles(folder, folder).weights()
-    )
+    is_whole = (folder / "config.json").is_file() and ModelFiles(folder, folder).has_weights
     if _is_adapter(folder) and (not is_whole or _is_snapshot(folder)):
         base = _find_base(folder, options)
     if not (base / "config.json").is_file():

@@ -11,17 +11,32 @@ from minidist.common.plans import Assignment
 from minidist.model.decoder import Decoder
 from minidist.model.loading.builder import Builder
 from minidist.model.loading.checkpoint import Checkpoint, DummyCheckpoint
-from minidist.model.loading.files import ModelFiles, find_model, read_json
-from minidist.model.loading.lora import AdaptedCheckpoint
+from minidist.model.loading.files import find_model, read_json
 from minidist.model.loading.matrices import WeightReader
-from minidist.model.loading.quantization_config import bytes_per_weight
-from minidist.model.support import check_fields_honoured
+from minidist.model.loading.quantization_config import bytes_per_weight, stored_bits
+from minidist.model.support import check_fields_honoured, text_fields
 from minidist.ops.pick_linear import keeps_16_bits
 from minidist.parallel.groups import Group
 from minidist.parallel.tensor import Shard
+from minidist.platform import tuned
 from minidist.platform.heartbeat import Heartbeat
 
 log = logging.getLogger(__name__)
+
+
+def expected_weight_bytes(assignment: Assignment, device: torch.device, dtype: torch.dtype) -> int:
+    """About what the rank's weights will take. Only the config is needed."""
+    spec, shard = assignment.spec, Shard(assignment.spec, assignment.layout, assignment.rank)
+    if spec.traced:  # transformers holds it whole and wide, until its layers are replaced.
+        return shard.num_parameters * dtype.itemsize
+    is_as_saved = not (spec.has_adapter or assignment.updates)  # Merged or trained weights need all their bits.
+    stays_narrow = is_as_saved and spec.saved_dtype in ("bfloat16", "float16") and keeps_16_bits(device, dtype)
+    width = bytes_per_weight(
+        spec.quantization_config, assignment.options.rounding, 2 if stays_narrow else dtype.itemsize
+    )
+    # A CPU's layers have layouts of their own, so a tied head is a second copy of the embedding.
+    has_copy = spec.tied_embeddings and assignment.layout.pp == 1 and device.type == "cpu" and tuned()
+    return int((shard.num_parameters + has_copy * spec.embedding_parameters // assignment.layout.tp) * width)
 
 
 def load_model(
@@ -30,30 +45,32 @@ def load_model(
     dtype: torch.dtype,
     tp: Group,
     heartbeat: Heartbeat,
-    check_fits: Callable[[int], None],
+    check_fits: Callable[[int], None] = lambda size: None,
     before: dict[str, int] | None = None,
 ) -> Decoder:
     """For an update, `before` has the checksums of the model that is running."""
     options, spec = assignment.options, assignment.spec
     shard = Shard(spec, assignment.layout, assignment.rank)
-    stays_narrow = spec.saved_dtype in ("bfloat16", "float16") and keeps_16_bits(device, dtype)
-    width = bytes_per_weight(spec.quantization_config, options.rounding, 2 if stays_narrow else dtype.itemsize)
-    check_fits(int(shard.num_parameters * (dtype.itemsize if spec.traced else width)))  # transformers widens it whole.
+    check_fits(expected_weight_bytes(assignment, device, dtype))
 
-    checkpoint: Checkpoint = DummyCheckpoint(spec, device)
-    if options.load_format != "dummy":
-        files = find_model(assignment.model, options, spec.names.unused)
+    is_dummy, rounding = options.load_format == "dummy", options.rounding
+    if is_dummy and spec.quantization_config and not (rounding or assignment.updates):
+        rounding = {4: "int4", 8: "int8"}.get(stored_bits(spec.quantization_config))  # As small as the real weights.
+    files = find_model(assignment.model, options, spec.names.unused) if spec.traced or not is_dummy else None
+    if files and not is_dummy:
         files.fetch_weights()
-        checkpoint = (AdaptedCheckpoint if files.adapter_config else Checkpoint)(files, spec)
-    for folder in map(Path, assignment.updates):
-        checkpoint.update(ModelFiles(folder, folder, spec.names.unused))
-    reader = WeightReader(
-        checkpoint, dtype, device, options.rounding, spec.quantization_config, options.dtype == "float32"
-    )
-    if spec.traced:
-        from minidist.model.loading.transformers_model import load_through_transformers  # Importing it takes seconds.
 
-        model: Decoder = load_through_transformers(find_model(assignment.model, options), reader, shard, heartbeat)
+    if files and spec.traced:
+        from minidist.model.loading import transformers_model  # Importing it takes seconds.
+
+        theirs, checkpoint = transformers_model.open_model(files, spec, dtype, is_dummy)
+    else:
+        checkpoint = Checkpoint(files, spec) if files else DummyCheckpoint(spec, device)
+    for folder in assignment.updates:
+        checkpoint.update(Path(folder))
+    reader = WeightReader(checkpoint, dtype, device, rounding, spec.quantization_config, options.dtype == "float32")
+    if spec.traced:
+        model: Decoder = transformers_model.make_decoder(theirs, reader, shard, heartbeat)
     else:
         builder = Builder(Decoder(shard, dtype, tp, heartbeat), reader)
         # Ranks that share a terminal would write over each other's bars. The driver logs who is still loading.
@@ -61,11 +78,10 @@ def load_model(
         model = builder.build("Loading weights" if has_bar else None)
         if shard.tp_rank == 0:  # That rank reads a part of all its stage's tensors.
             checkpoint.check_all_read(builder.left_to_others())
-        if isinstance(checkpoint.folder, Path):
-            check_fields_honoured(read_json(checkpoint.folder / "config.json"), spec)
-    if before and (
-        moved := [n for n, c in checkpoint.checksums.items() if before.get(n, c) != c and n not in checkpoint.changed]
-    ):
-        raise InvalidArgument(f"{moved[0]} was not given, but its file has changed since it was loaded. Give it too.")
+        if files:
+            check_fields_honoured(text_fields(read_json(files.base / "config.json")), spec)
+    for name, checksum in checkpoint.checksums.items():
+        if before and before.get(name, checksum) != checksum and name not in checkpoint.changed:
+            raise InvalidArgument(f"{name} was not given, but its file has changed since it was loaded. Give it too.")
     model.checksums |= checkpoint.checksums
     return model

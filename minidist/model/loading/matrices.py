@@ -11,9 +11,9 @@ from torch import Tensor
 
 from minidist.common.errors import InvalidArgument
 from minidist.common.validation import Json
-from minidist.model.loading.checkpoint import Checkpoint, DummyCheckpoint, Index
+from minidist.model.loading.checkpoint import Checkpoint
 from minidist.model.loading.formats import QuantizedMatrix
-from minidist.model.loading.quantization_config import stored_bits
+from minidist.model.loading.stored import Index
 from minidist.ops.linear import Embedding, Linear
 from minidist.ops.pick_linear import keeps_16_bits, make_linear
 from minidist.ops.quantized import QuantizedEmbedding
@@ -34,10 +34,6 @@ class WeightReader:
     quantization: str | None  # What to round every matrix to.
     quantization_config: Json | None = None  # How the checkpoint is quantized already.
     exact: bool = False  # Compute with a quantized checkpoint's own numbers, however slow that is.
-
-    def __post_init__(self) -> None:
-        if isinstance(self.checkpoint, DummyCheckpoint) and self.quantization_config and not self.quantization:
-            self.quantization = {4: "int4", 8: "int8"}.get(stored_bits(self.quantization_config))
 
     def for_vocabulary(self) -> "WeightReader":
         """An error in the head goes straight into the logits, so it and the embedding keep at least 8 bits."""
@@ -93,14 +89,14 @@ class WeightReader:
         """As it is stored. The tensors that are there tell the format, since any module may be left unquantized."""
         config = self.quantization_config or {}
         stored = QuantizedMatrix(self.checkpoint, config, shape, *part)
-        if f"{name}.weight_packed" in self.checkpoint:
-            return stored.compressed_tensors(name)
-        if f"{name}.qweight" in self.checkpoint:
-            readers = {"awq": stored.awq, "gptq": stored.gptq}
-            if config.get("quant_method") not in readers:
-                message = f"The tensor {name}.qweight is AWQ's or GPTQ's, but config.json does not say which."
-                raise InvalidArgument(f"{message} Add its quantization_config.", "model")
-            return readers[config["quant_method"]](name)
+        for numbers, methods in [("weight_packed", ["compressed-tensors"]), ("qweight", ["awq", "gptq"])]:
+            if f"{name}.{numbers}" in self.checkpoint:
+                if (method := config.get("quant_method")) not in methods:
+                    message = (
+                        f"{name}.{numbers} is quantized by {' or '.join(methods)}, but config.json does not say how."
+                    )
+                    raise InvalidArgument(f"{message} Add its quantization_config.", "model")
+                return {"awq": stored.awq, "gptq": stored.gptq}.get(method, stored.compressed_tensors)(name)
         key = f"{name}.weight"
         if transposed:
             data = self.checkpoint.read(key, shape[::-1], part[::-1]).T.contiguous()
@@ -139,4 +135,4 @@ def _floats(name: str, tensor: Tensor) -> Tensor:
     if not tensor.is_floating_point() or tensor.itemsize < 2:
         message = f"The tensor {name} is stored as {tensor.dtype}, which is not supported."
         raise InvalidArgument(f"{message} Use a checkpoint in 16 or 32 bits, int8, fp8 (e4m3), AWQ or GPTQ.", "model")
-    return tensor
+    return tensor.float() if tensor.dtype == torch.float64 else tensor  # Not every device has float64.

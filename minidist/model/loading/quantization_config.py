@@ -24,6 +24,10 @@ UNUSED_TENSORS = (
     *("input_scale", "input_scale_ub", "input_zero_point", "activation_scale", "output_scale", "output_zero_point"),
     *("q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale", "q_zero_point", "k_zero_point", "v_zero_point"),
 )
+NOT_INTO_QUANTIZED = (
+    "An adapter cannot be merged into quantized weights. Use the unquantized model as its base; "
+    "quantization='int8' then applies after the merge."
+)
 
 
 def check_quantization(config: Json | None) -> None:

@@ -10,10 +10,13 @@ from transformers.pytorch_utils import Conv1D
 
 from minidist.common.errors import InvalidArgument
 from minidist.common.plans import Chunk
+from minidist.common.spec import ModelSpec
 from minidist.model.batch import GroupCache, make_batch, make_geometry
-from minidist.model.loading.checkpoint import Checkpoint, is_harmless, refuse_unread
+from minidist.model.loading.checkpoint import Checkpoint, refuse_unread
 from minidist.model.loading.files import ModelFiles
 from minidist.model.loading.matrices import WeightReader
+from minidist.model.loading.stored import Stored, stored_tensors, unwrapped
+from minidist.model.loading.transformers_names import TransformersNaming
 from minidist.model.reference import NOISE_ALLOWED, own_logprobs, quietly
 from minidist.model.transformers_model import NAME, TransformersDecoder, replace_recurrent_layers, text_only_class
 from minidist.model.transformers_spec import refusal
@@ -41,30 +44,28 @@ class OurLinear(nn.Module):
         return self.linear(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
 
 
-def load_through_transformers(
-    files: ModelFiles, reader: WeightReader, shard: Shard, heartbeat: Heartbeat
-) -> TransformersDecoder:
+def open_model(files: ModelFiles, spec: ModelSpec, dtype: torch.dtype, is_dummy: bool) -> tuple[Any, Checkpoint]:
+    """transformers loads the model's own files. What it made of them is the checkpoint that updates are laid over."""
     config = AutoConfig.from_pretrained(files.base, trust_remote_code=False)
-    stored, updated = reader.checkpoint.state_dicts()
-    if stored:
-        model = _from_checkpoint(reader.checkpoint, stored, config, reader.dtype, shard.spec.has_head)
-    else:
+    if is_dummy:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # Every replica must make the same model.
-            model = text_only_class(config)._from_config(config, dtype=reader.dtype)
-    del stored
-    own, newest = model.state_dict(keep_vars=True), reader.checkpoint.changed
-    if updated.keys() - newest and (converted := newest - own.keys()):  # The older one may be the same tensor.
-        raise InvalidArgument(f"Name {min(converted)} as the model's state_dict() does, as an earlier update did.")
-    for name, tensor in updated.items():
-        if name not in own or own[name].shape != tensor.shape:
-            raise InvalidArgument(f"The model has no tensor {name} of the shape {list(tensor.shape)}.", "model")
-        own[name].data = tensor.to(own[name].dtype)
-    del own
+            model = text_only_class(config)._from_config(config, dtype=dtype)
+    else:
+        model = _from_files(files, spec, config, dtype)
+    checkpoint = Checkpoint(None, spec, TransformersNaming(model))
+    checkpoint.add([Stored(files.base, name, tensor.detach) for name, tensor in _state(model, spec).items()])
+    if not is_dummy:
+        checkpoint.adapt(files)
+    # Here each rank reads the config for itself, so that is a part of what it runs.
+    checkpoint.checksums["config.json"] = zlib.crc32(files.fingerprint()[0].encode())
+    return model, checkpoint
+
+
+def make_decoder(model: Any, reader: WeightReader, shard: Shard, heartbeat: Heartbeat) -> TransformersDecoder:
+    _take_tensors(model, reader.checkpoint, shard.spec)
     replace_recurrent_layers(model.eval().to(reader.device))
     decoder = TransformersDecoder(shard, reader.dtype, heartbeat=heartbeat, capturable=False, model=model)
-    # Here each rank reads the config for itself, so that is a part of what it runs.
-    decoder.checksums["config.json"] = zlib.crc32(files.fingerprint()[0].encode())
 
     # Only a linear layer that the trial calls is replaced. Of any other, the model may read the weight itself.
     called: set[str] = set()
@@ -90,10 +91,9 @@ def load_through_transformers(
     return decoder
 
 
-def _from_checkpoint(
-    checkpoint: Checkpoint, tensors: dict[str, Tensor], config: Any, dtype: torch.dtype, has_head: bool
-) -> Any:
+def _from_files(files: ModelFiles, spec: ModelSpec, config: Any, dtype: torch.dtype) -> Any:
     """We read the files, so that the same rules hold as for our own decoder. transformers places the tensors."""
+    tensors = {unwrapped(s.key): s.tensor() for s in stored_tensors(files) if spec.names.is_used(s.key)}
     with quietly():
         model, report = text_only_class(config).from_pretrained(
             None,
@@ -103,12 +103,35 @@ def _from_checkpoint(
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
-    missing = [key for key in report["missing_keys"] if has_head or key.rpartition(".")[0] != checkpoint.names.head]
-    if unfilled := sorted(missing + [key for key, *_ in report["mismatched_keys"]]):
-        message = f"The checkpoint in {checkpoint.folder} lacks the tensor {unfilled[0]}, or has it in another shape."
+    missing = set(report["missing_keys"]) & set(_state(model, spec))
+    if unfilled := sorted([*missing, *(key for key, *_ in report["mismatched_keys"])]):
+        message = f"The checkpoint in {files.base} lacks the tensor {unfilled[0]}, or has it in another shape."
         raise InvalidArgument(f"{message} Check that config.json describes these weights.", "model")
-    refuse_unread(checkpoint.folder, [key for key in report["unexpected_keys"] if not is_harmless(key)])
+    refuse_unread(files.base, report["unexpected_keys"])
     return model
+
+
+def _state(model: Any, spec: ModelSpec) -> dict[str, Tensor]:
+    """A model that was saved without a head has a random one, which nothing uses."""
+    state = model.state_dict()
+    return {name: state[name] for name in state if spec.has_head or name.rpartition(".")[0] != spec.names.head}
+
+
+def _take_tensors(model: Any, checkpoint: Checkpoint, spec: ModelSpec) -> None:
+    """Each of the model's tensors gets the value that the checkpoint now has for its name."""
+    own, first_names, slots = model.state_dict(keep_vars=True), dict[Tensor, str](), dict[tuple[Any, str], str]()
+    for name in _state(model, spec):
+        first, (module, _, leaf) = first_names.setdefault(own[name], name), name.rpartition(".")
+        if name == first or not checkpoint.are_tied(first, name):
+            slots.setdefault((model.get_submodule(module), leaf), name)  # A module may be reached in two ways.
+    for (module, leaf), name in slots.items():
+        value = checkpoint.read(name, own[name].shape).to(own[name].dtype)
+        checkpoint.forget(name)  # Or the old value would stay in memory.
+        if name == first_names[own[name]]:
+            own[name].data = value
+        else:
+            setattr(module, leaf, nn.Parameter(value, requires_grad=False))
+    checkpoint.check_all_read()
 
 
 def _run_trial(decoder: TransformersDecoder, device: torch.device) -> None:
