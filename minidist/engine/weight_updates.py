@@ -13,18 +13,18 @@ from pathlib import Path
 from typing import Any
 
 from minidist.common.errors import InvalidArgument
-from minidist.common.validation import refuse
+from minidist.common.validation import Json, refuse
 from minidist.engine.engine import Engine
 from minidist.model.loading.files import ADAPTER_CONFIG, ModelFiles
-from minidist.model.resolve import check_adapter
+from minidist.model.resolve import check_adapter, check_same_arithmetic
 
 ADAPTER = ""  # Among the names in a folder, it stands for an adapter, which replaces any earlier one.
 PEFT_NAME = re.compile(r"\bbase_model\.model\.|\.(base_layer|lora_[AB]|lora_embedding_[AB])\.")
 
 
 class WeightUpdates:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, config: Json | None = None) -> None:
+        self._engine, self._config = engine, config or {}
         self._thread = futures.ThreadPoolExecutor(1)  # One update at a time, and each to its end, even after Ctrl-C.
         self._folders: dict[str, set[str]] = {}  # Oldest first, each with the names of its tensors.
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
@@ -39,6 +39,8 @@ class WeightUpdates:
         try:
             given = Path(weights).expanduser().absolute() if isinstance(weights, str | os.PathLike) else None
             tensors, adapter = _read_folder(given) if given else (_named_tensors(weights), [])
+            if given and tensors:
+                check_same_arithmetic(self._config, given)
             folder = str(given) if self._engine.options.listen else self._save(tensors, adapter)
             older = {old: names for old, names in self._folders.items() if old != folder}
             folders = _still_needed(older | {folder: {*tensors, ADAPTER} if adapter else {*tensors}})

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,12 +12,14 @@ from minidist.common.spec import ModelSpec
 from minidist.common.validation import Json
 from minidist.model.families import describe, family
 from minidist.model.loading.files import ModelFiles, find_folder, find_model, read_json
-from minidist.model.loading.quantization_config import NOT_INTO_QUANTIZED, check_quantization
+from minidist.model.loading.quantization_config import NOT_INTO_QUANTIZED, check_quantization, gptq_format
 from minidist.model.support import text_fields
 from minidist.parallel.tensor import check_layout
 
 log = logging.getLogger(__name__)
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model*", "tekken.json", "vocab.json", "vocab.txt", "spiece.model")
+# Fields of a config that change the arithmetic, and no tensor's shape.
+SHAPELESS = re.compile("rope|_eps|_act$|activation|window|layer_types|multiplier|scaling|scalar|softcap|top_?k|per_tok")
 
 # Fields of adapter_config.json that the merge honours, that its tensors show, or that mattered only in training.
 ADAPTER_FIELDS = {
@@ -115,6 +118,20 @@ def read_config(folder: Path) -> Json:
         raise InvalidArgument(f"{file} is not a valid {kind} config: {error}", "model") from None
     classes = auto.MODEL_MAPPING_NAMES.get(kind), *with_head
     return text_fields(config) | {"architectures": raw.get("architectures") or with_head[:1], "auto_classes": classes}
+
+
+def check_same_arithmetic(running: Json, folder: Path) -> None:
+    """An update changes only tensors. So its config must not differ in a way that their shapes would not show."""
+    new = read_config(folder) if (folder / "config.json").is_file() else {}
+    settings = {name: (running[name], new[name]) for name in new if name in running and SHAPELESS.search(name)}
+    schemes = [config.get("quantization_config") or {} for config in (running, new)]
+    check_quantization(schemes[1])
+    if all(scheme.get("quant_method") == "gptq" for scheme in schemes):
+        settings["checkpoint_format"] = gptq_format(schemes[0]), gptq_format(schemes[1])
+    for name, (ours, theirs) in settings.items():
+        if ours != theirs:
+            message = f"{folder} has {name} = {theirs!r}, but the running model has {ours!r}."
+            raise InvalidArgument(f"{message} An update changes only tensors, so start a new engine for it.", "weights")
 
 
 def has_tokenizer(folder: Path) -> bool:
