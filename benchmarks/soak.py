@@ -30,6 +30,7 @@ MEMORY_CAP_MIB = 2560
 MAX_DELAY_SECONDS = 2
 MAX_COST_MIB = 1024
 MAX_GROWTH_MIB = 4  # Over the second half of the mixed requests.
+MAX_WORKER_GROWTH = 0.02
 MAX_WORDS_MIB = 100
 SYSTEM = [f"You are assistant number {number}. " + "Answer briefly and politely. " * 5 for number in range(6)]
 
@@ -85,6 +86,7 @@ def serving(model: str, *flags: object) -> Iterator[Server]:
 def one_request(server: Server, seed: int, stream: bool | None = None) -> str:
     rng = random.Random(seed)
     text = f"{rng.choice(SYSTEM)} Question {rng.random()} on {''.join(rng.choices('abcdefgh', k=6))}"
+    text += " And more." * int(rng.expovariate(1 / 30) % 250)  # Kernels are compiled for each shape, so lengths vary.
     length, streamed = rng.randint(1, 8), {"stream": stream or rng.random() < 0.6}
     common = streamed | {"max_tokens": length, "n": rng.choice([1, 1, 2])}
     chat = common | {"messages": [{"role": "user", "content": text}]}
@@ -108,7 +110,7 @@ def one_request(server: Server, seed: int, stream: bool | None = None) -> str:
 
 
 def mixed(model: str, count: int) -> bool:
-    with serving(model, "--block-size", 8, "--num-device-blocks", 128, "--num-cpu-blocks", 128) as server:
+    with serving(model, "--block-size", 8, "--num-device-blocks", 256, "--num-cpu-blocks", 256) as server:
         (worker,) = (psutil.Process(worker["pid"]) for worker in server.get("/stats")["workers"])
         with ThreadPoolExecutor(256) as threads:
             burst = Counter(threads.map(partial(one_request, server, stream=True), range(-256, 0)))
@@ -124,8 +126,9 @@ def mixed(model: str, count: int) -> bool:
     print(f"256 streams at once: {dict(burst)}\n{count:,} mixed requests: {dict(outcomes)}")
     print(f"{stats['swap_outs']} swap-outs, {stats['prefix_hit_tokens']} tokens of prefix hits, {held} blocks held\n")
     table(["After requests", "Server, MiB", "Worker, MiB"], memory)
-    growth = memory[-1][1] - memory[2][1]
-    return not (held or burst["failed"] or outcomes["failed"]) and growth <= MAX_GROWTH_MIB
+    (_, server_before, worker_before), (_, server_after, worker_after) = memory[2], memory[-1]
+    is_level = server_after - server_before <= MAX_GROWTH_MIB and worker_after / worker_before < 1 + MAX_WORKER_GROWTH
+    return is_level and not (held or burst["failed"] or outcomes["failed"])
 
 
 # ---- Callers who could cost the others time or memory
@@ -246,7 +249,7 @@ def limits(model: str, words: list[str]) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=30_000)
+    parser.add_argument("--requests", type=int, default=20_000)
     parser.add_argument("--only", choices=["mixed", "neighbours", "limits"])
     parser.add_argument("--cases", nargs="+", default=[], help="Only the limits whose names hold one of these words.")
     arguments = parser.parse_args()

@@ -25,8 +25,9 @@ from minidist.common.plans import Chunk, Sampling, StepPlan
 from minidist.model.decoder import Decoder
 from minidist.model.families import describe
 from minidist.model.loading.builder import Builder
-from minidist.model.loading.checkpoint import DummyCheckpoint, Index
+from minidist.model.loading.checkpoint import DummyCheckpoint
 from minidist.model.loading.matrices import WeightReader
+from minidist.model.loading.stored import Index
 from minidist.model.resolve import read_config
 from minidist.ops.attention.flash import PAGE_SIZE, FlashAttention, PagedFlashAttention, kernel_takes_tables
 from minidist.parallel.tensor import Shard

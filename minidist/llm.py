@@ -87,7 +87,10 @@ class LLM:
         return self.prepare(cast(Prompt, prompt), params).stream(self)
 
     def embed(self, prompts: Prompts, use_tqdm: bool = False, **more: Any) -> list[list[float]]:
-        """For each prompt, the final hidden state of its last token, scaled to unit length."""
+        """For each prompt, the final hidden state of its last token, scaled to unit length.
+
+        A chat model was not trained to make these comparable, so for search use a model that was made for embeddings.
+        """
         check_names(vllm_names.call_options(more), (), "argument")
         requests = [self.prepare(prompt, SamplingParams(max_tokens=0), embed=True) for prompt in listed(prompts)]
         for result in self._run(requests, use_tqdm):

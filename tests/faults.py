@@ -17,6 +17,7 @@ register_logits_processor("raise", lambda *_: 1 / 0)
 register_logits_processor("script", lambda logits, prompt, output, ids: logits[ids[len(output)]].add_(1e4))
 register_layer_hook("raise", lambda hidden, layer, positions, at: 1 / 0 if layer == at else None)
 register_layer_hook("misshapen", lambda hidden, *_: hidden[:, :3])
+register_layer_hook("out-of-range", lambda hidden, layer, positions, _: hidden[positions + 10**6])
 register_layer_hook("overflow", lambda hidden, *_: hidden.fill_(float("nan")))
 
 

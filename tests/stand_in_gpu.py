@@ -138,8 +138,7 @@ class Machine:
         card = source = next(filter(None, homes), None)
         if card and name in ("device", "is_cuda", "is_cpu"):
             return {"device": torch.device("cuda", card.index), "is_cuda": True, "is_cpu": False}[name]
-        if kwargs.pop("pin_memory", False):
-            self.card()
+        assert not kwargs.get("pin_memory"), "Under WSL, pinning may be refused."
         if name == "to" and isinstance(args[1:] and args[1], torch.device | str):
             args, kwargs = args[:1], kwargs | dict(zip(("device", "dtype"), args[1:], strict=False))
         if name == "cpu":
@@ -240,7 +239,7 @@ class Machine:
 
     def cuda_functions(self):
         def stream(device):
-            return SimpleNamespace(wait_stream=lambda other: None)
+            return SimpleNamespace()
 
         def set_device(device):
             self.thread.device = self.card(device).index
@@ -306,7 +305,7 @@ def fit_package_to(machine, monkeypatch):
     for module, name in ((gathering, "GATHER_BYTES"), (kv_pool, "BATCH_BYTES"), (gpu_memory, "HEADROOM")):
         monkeypatch.setattr(module, name, getattr(module, name) // 1024)
     monkeypatch.setattr(select, "kernel_takes_tables", lambda: machine.takes_tables)
-    monkeypatch.setattr(select, "works", functools.cache(select.works.__wrapped__))
+    monkeypatch.setattr(select, "works", functools.cache(select._works))
     monkeypatch.setattr(gc, "collect", lambda: 0)  # It is slow, and nothing here may depend on it.
 
 

@@ -2,10 +2,10 @@
 
 import os
 import random
-import signal
 import time
 from functools import cache
 
+import psutil
 import pytest
 
 from minidist import SamplingParams
@@ -31,7 +31,7 @@ def plain(start, tmp_path_factory):
     @cache
     def of(family):
         folder = tiny.save_model(tmp_path_factory.mktemp("model"), family)
-        engines.append(start(folder, enable_prefix_caching=False))
+        engines.append(start(folder, enable_prefix_caching=False, speculative_config={"method": "none"}))
         return folder, engines[-1]
 
     yield of
@@ -41,7 +41,12 @@ def plain(start, tmp_path_factory):
 
 def random_settings(rng, draft):
     block_size = rng.choice([4, 8, 16])
-    speculation = [None, {"method": "ngram", "prompt_lookup_min": 1}, *[{"model": draft}] * bool(draft)]
+    speculation = [
+        None,
+        {"method": "none"},
+        {"method": "ngram", "prompt_lookup_min": 1},
+        *[{"model": draft}] * bool(draft),
+    ]
     return {
         "block_size": block_size,
         "num_device_blocks": rng.randint(96, 200) // block_size,
@@ -91,7 +96,7 @@ def compare(start, plain, seed, layout):
             if place - 1 in aborted:
                 llm.abort([requests[place - 1]], wait=False)
             if layout and place == 10:
-                os.kill(rng.choice(llm.stats().workers).pid, signal.SIGKILL)
+                psutil.Process(rng.choice(llm.stats().workers).pid).kill()
         for place, (request, (choices, logprobs)) in enumerate(zip(requests, expected, strict=True)):
             result = request.result()
             if place in aborted:

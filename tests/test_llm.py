@@ -311,7 +311,7 @@ def test_bad_options_are_refused_with_the_fix(start, options, message):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="There is a GPU.")
 def test_cuda_with_no_gpu_is_refused(start):
-    with pytest.raises(ValueError, match="sees 0 GPUs"):
+    with pytest.raises(ValueError, match="sees no such GPU"):
         start(device="cuda")
 
 

@@ -32,7 +32,7 @@ class ReplicaLayout:
 
 @validated("key of speculative_config")
 class SpeculativeConfig:
-    method: Literal["ngram", "draft_model"] | None = option(None, "Default: draft_model, given a model.")
+    method: Literal["ngram", "draft_model", "none"] | None = option(None, "Default: draft_model, given a model.")
     model: str | None = option(None, "The draft model: a smaller one with the same vocabulary.")
     num_speculative_tokens: int = option(4, "Most draft tokens for a sequence in one step.", ge=1, le=64)
     quantization: Literal["int8", "fp8", "int4"] | None = option(None, "Convert the draft model's weights.")
@@ -40,15 +40,15 @@ class SpeculativeConfig:
     prompt_lookup_min: int = option(2, "The shortest.", ge=1, le=64)
 
     def __post_init__(self) -> None:
-        if (self.method == "ngram") == (self.model is not None):
-            examples = '{"method": "ngram", "num_speculative_tokens": 7} or {"model": NAME}'
+        if (self.method in ("ngram", "none")) == (self.model is not None):
+            examples = '{"method": "ngram"} or {"model": NAME}. {"method": "none"} turns speculation off'
             message = f"speculative_config needs either the method ngram or a draft model: {examples}."
             raise InvalidArgument(message, "speculative_config")
 
 
 @validated("option", vllm_names.engine_options)
 class EngineOptions:
-    device: Literal["auto", "cpu", "cuda"] = option("auto", "Where the model runs. Auto is CUDA if present.")
+    device: Literal["auto", "cpu", "cuda", "mps"] = option("auto", "Where the model runs. Auto is CUDA if present.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
         "auto", "Type of weights and activations. Auto is the fastest that the hardware runs natively."
     )
@@ -92,7 +92,7 @@ class EngineOptions:
     num_cpu_blocks: int | None = option(None, "The host pool's size in blocks. 0 turns swap off.", ge=0)
     enable_prefix_caching: bool = option(True, "Reuse the KV blocks of prompts that begin alike.")
     speculative_config: dict[str, Any] | None = option(
-        None, 'Speculative decoding: {"method": "ngram"} or {"model": NAME}, with "num_speculative_tokens".'
+        None, 'Speculation: {"method": "ngram"}, {"model": NAME} or {"method": "none"}. Default: ngram, where it pays.'
     )
     tensor_parallel_size: int = option(1, "Ranks that share each layer.", ge=1)
     pipeline_parallel_size: int = option(1, "Stages that the layers are divided into.", ge=1)
@@ -122,10 +122,18 @@ class EngineOptions:
                     raise InvalidArgument(f"{size} and {blocks} both size the same pool. Give only one.", size)
         if self.listen is not None:
             parse_address("listen", self.listen)
+        if self.device == "mps":
+            self._check_suits_mps()
         decoders = [layout for layout in self.replicas() if layout.role != "prefill"]
         if self.speculation and self.speculation.model and any(layout.pp > 1 for layout in decoders):
             message = "A draft model cannot run beside pipeline parallelism. Use the method ngram, or a layout without."
             raise InvalidArgument(message, "speculative_config")
+
+    def _check_suits_mps(self) -> None:
+        if sum(layout.size for layout in self.replicas()) > 1:
+            raise InvalidArgument("A Mac has one GPU, so device='mps' runs one rank. Try layouts on the CPU.", "device")
+        if "fp8" in (self.quantization, self.kv_cache_dtype):
+            raise InvalidArgument("device='mps' has no fp8. Use quantization='int8', and the default cache.", "device")
 
     @property
     def rounding(self) -> str | None:
@@ -134,7 +142,10 @@ class EngineOptions:
 
     @property
     def speculation(self) -> SpeculativeConfig | None:
-        return None if self.speculative_config is None else SpeculativeConfig(**self.speculative_config)
+        """With no config it is n-gram lookup, which a rank still declines where it could lose."""
+        given: dict[str, Any] = {"method": "ngram"} if self.speculative_config is None else self.speculative_config
+        config = SpeculativeConfig(**given)
+        return None if config.method == "none" else config
 
     def replicas(self) -> list[ReplicaLayout]:
         """Every replica that the options ask for, prefill replicas first."""

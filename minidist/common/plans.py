@@ -11,6 +11,7 @@ from minidist.common.sampling_params import SamplingParams
 from minidist.common.spec import CacheKind, ModelSpec
 
 Tables = list[list[int]]  # A sequence's block table in each cache group. Most models have one group.
+NOT_FINITE = "No token has a finite logit: the model overflowed, its weights are damaged, or every token is banned."
 
 # ---- A step
 
@@ -170,6 +171,7 @@ class Ready(NamedTuple):
     attention: str = ""  # The back end.
     weight_bytes: int = 0
     weights_digest: int = 0  # Of what it read from the checkpoint. After a restart it must be the same.
+    resident_bytes: int = 0  # Of the host's memory, by its whole process.
     tokens_per_read: int = 0  # So many tokens' arithmetic takes as long as reading the weights. With 0 it never drafts.
 
     @property

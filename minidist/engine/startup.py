@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from minidist.common.errors import EngineError, InvalidArgument
 from minidist.common.options import EngineOptions, format_size
 from minidist.common.outputs import Stats
-from minidist.common.plans import Assignment, Inbox, PoolSize, Rank
+from minidist.common.plans import NOT_FINITE, Assignment, Inbox, PoolSize, Rank
 from minidist.common.sampling_params import SamplingParams
 from minidist.common.sequence import Sequence
 from minidist.engine.engine import Engine
@@ -31,7 +31,23 @@ class ContextLimit(NamedTuple):
     reason: str  # Ends the sentence "The prompt has N tokens, but ...".
 
 
+class _Overflow(EngineError):
+    """The warm-up's logits were not finite in float16."""
+
+
 def start_engine(model: ResolvedModel, options: EngineOptions) -> tuple[Engine, ContextLimit]:
+    """An older GPU has no bfloat16, and some models, such as Gemma 3, have activations too large for float16."""
+    try:
+        return _start(model, options)
+    except _Overflow as error:
+        if options.dtype != "auto" or options.listen:  # Workers that joined have left with the engine.
+            raise EngineError(f"{error} Use dtype='float32', or 'bfloat16' on a device that has it.") from None
+    log.info("This model overflows in float16, so it starts again in float32, which takes twice the memory.")
+    options = replace(options, dtype="float32")
+    return _start(replace(model, options=options), options)
+
+
+def _start(model: ResolvedModel, options: EngineOptions) -> tuple[Engine, ContextLimit]:
     inbox, num_replicas = Inbox(), len(options.replicas())
     engine = Engine(_executor(model, options, inbox), inbox, options)
     try:
@@ -52,7 +68,7 @@ def start_engine(model: ResolvedModel, options: EngineOptions) -> tuple[Engine, 
 
 
 def _executor(model: ResolvedModel, options: EngineOptions, inbox: Inbox) -> "LocalExecutor | Cluster":
-    """Each is imported only if it is used: a driver of processes needs no model code, and a single rank no cluster."""
+    """Each is imported only if it is used: a driver of processes runs no model, and a single rank needs no cluster."""
     assignment = _assign(model, options)
     if draft := resolve_draft(model, options):
         # The draft model's keys go by the block table of full attention. A model that has none must then keep one.
@@ -70,9 +86,14 @@ def _executor(model: ResolvedModel, options: EngineOptions, inbox: Inbox) -> "Lo
 def _assign(model: ResolvedModel, options: EngineOptions) -> Assignment:
     if options.listen:  # Each host finds its own copy.
         return Assignment(model.name, model.spec, model.options)
+    assignment = Assignment(str(model.files.folder), model.spec, model.options)
     if options.load_format != "dummy":
+        if not all(file.is_file() for file in model.files.weights()):
+            from minidist.worker.checks import check_fit_before_download
+
+            check_fit_before_download(assignment)
         model.files.fetch_weights()  # Once, and not in every worker.
-    return Assignment(str(model.files.folder), model.spec, model.options)
+    return assignment
 
 
 def _wait_for(engine: Engine, condition: Callable[[], bool]) -> None:
@@ -89,7 +110,8 @@ def _warm_up(engine: Engine, num_replicas: int, max_len: int) -> None:
     _wait_for(engine, lambda: all(request.wait(0) for request in requests))
     for request in requests:
         if error := request.sequences[0].error:
-            raise EngineError(f"The warm-up request failed: {error}")
+            overflowed = error == NOT_FINITE and engine.ranks()[0].ready.dtype == "float16"
+            raise (_Overflow if overflowed else EngineError)(f"The warm-up request failed: {error}")
 
 
 class _WarmUp:
@@ -122,6 +144,9 @@ def _log_ranks(ranks: list[Rank]) -> None:
             (*who, f"{layers.start}-{layers.stop - 1}", format_size(ready.weight_bytes), device_pool, host_pool)
         )
     log.info("Running as %s:\n%s", ready.runs_as, format_table(rows))
+    in_use = format_size(sum(rank.ready.resident_bytes for rank in ranks))
+    reserved = "The host pool is" if ready.device == "cuda" else "The pools are"
+    log.info("Host memory in use now: %s. %s only reserved: a block takes memory once it is used.", in_use, reserved)
 
 
 def _describe(pool: PoolSize, blocks: int, block_size: int) -> str:

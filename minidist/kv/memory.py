@@ -27,30 +27,13 @@ ORDINARY_TOKENS = 1024  # The length of sequence by which the groups' shares are
 
 @dataclass
 class MemoryBudget:
-    """For a rank on a CPU, where a pool takes no memory until it is used."""
+    """For a rank in the host's memory, as on a CPU, where a pool takes no memory until it is used."""
 
     assignment: Assignment
     device: torch.device
     block_size: int
     block_bytes: list[int]  # In each cache group.
     draft_block_bytes: int = field(default=0, init=False)  # A draft model has as many blocks as the first group.
-
-    def check_weights(self, weight_bytes: int) -> None:
-        free = self.free_bytes()
-        if weight_bytes > free:
-            raise InvalidArgument(
-                f"This rank's weights take {format_size(weight_bytes)}, but {format_size(free)} is free on "
-                f"{self.device}. Use quantization='int8', a smaller model, or more devices with tensor_parallel_size."
-            )
-
-    def check_draft_weights(self, weight_bytes: int) -> None:
-        free = self.free_bytes()
-        if weight_bytes > free:
-            raise InvalidArgument(
-                f"The draft model's weights take {format_size(weight_bytes)}, but {format_size(free)} is left on "
-                f"{self.device}. Use a smaller draft model, or the method ngram.",
-                "speculative_config",
-            )
 
     def device_blocks(self) -> list[int]:
         """Of each group. Call it once the model is loaded and has run its largest steps."""
@@ -95,6 +78,9 @@ class MemoryBudget:
 
     def free_bytes(self) -> int:
         return host_memory()[0]
+
+    def free_bytes_for_update(self) -> int:
+        return self.free_bytes()
 
     def pool_bytes(self) -> tuple[int, int]:
         """The device pool's default size, and the most that may be asked for."""
@@ -211,6 +197,10 @@ class GpuBudget(MemoryBudget):
 
     def free_bytes(self) -> int:
         return min(self._share - self._held(), torch.cuda.mem_get_info(self.device)[0])
+
+    def free_bytes_for_update(self) -> int:
+        """Since start-up, a trainer in this process may have added to torch's count. So only the driver's holds."""
+        return torch.cuda.mem_get_info(self.device)[0]
 
     def pool_bytes(self) -> tuple[int, int]:
         given_back = torch.cuda.max_memory_reserved(self.device) - torch.cuda.memory_reserved(self.device)

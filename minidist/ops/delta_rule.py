@@ -43,7 +43,8 @@ def fast_delta_rule(states: list[Tensor], q: Tensor, k: Tensor, v: Tensor, beta:
     for b, state in enumerate(states):
         for start in range(0, q.shape[1], CHUNK):
             rows = slice(start, start + CHUNK)
-            output[b, rows] = _chunk(state, *(part[b, rows] for part in (q, k, v, beta, log_decay)))
+            parts = [part[b, rows] for part in (q, k, v, beta, log_decay)]
+            output[b, rows] = _one_token([state], *parts) if len(parts[0]) == 1 else _chunk(state, *parts)
     return output
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import re
 
 import torch
@@ -10,29 +11,54 @@ from torch import Tensor
 from minidist.common.errors import InvalidArgument
 
 log = logging.getLogger(__name__)
+ADVICE_FOR_DEVICE = {
+    "cuda": "Install a CUDA build of torch, and check the driver and CUDA_VISIBLE_DEVICES.",
+    "mps": "It needs a Mac with Apple's own chip, and macOS 14 or later.",
+}
+
+
+def device_type(name: str) -> str:
+    """What the option `device` comes to here."""
+    if name == "auto":  # It chooses only among devices on which the engine has run.
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    if not torch.get_device_module(name).is_available():
+        advice = ADVICE_FOR_DEVICE[name]
+        message = f"device={name!r} was asked for, but torch {torch.__version__} sees no such GPU here. {advice}"
+        raise InvalidArgument(f"{message} Or use device='cpu'.", "device")
+    return name
 
 
 def pick_device(name: str, local_rank: int) -> torch.device:
-    if name == "cuda" or (name == "auto" and torch.cuda.is_available()):
+    if (kind := device_type(name)) == "cuda":
         return claim_gpu(local_rank)
     if name == "auto" and torch.cuda.device_count():  # The driver lists the cards even when torch cannot use them.
         advice = "Update the driver, or install a torch that was built for an older CUDA."
         log.warning("Running on the CPU: there is a GPU, but torch %s cannot use it. %s", torch.__version__, advice)
-    return torch.device("cpu")
+    bound_kernel_caches()
+    return torch.device(kind)
 
 
 def pick_dtype(name: str, device: torch.device, saved: str | None) -> torch.dtype:
     if device.type == "cpu":
         automatic = "bfloat16" if cpu_has("avx512_bf16") or cpu_has("amx_tile") else "float32"
-    elif torch.cuda.get_device_capability(device) >= (8, 0):
+    elif device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0):
         automatic = "float16" if saved == "float16" else "bfloat16"  # Equally fast, so keep the checkpoint's bits.
     elif name == "bfloat16":
-        card = torch.cuda.get_device_name(device)
-        raise InvalidArgument(f"{card} has no bfloat16, which needs compute capability 8.0. Use float16.", "dtype")
+        message = f"{torch.cuda.get_device_name(device)} has no bfloat16, which needs compute capability 8.0."
+        raise InvalidArgument(f"{message} Use float16, or float32 for a model that overflows in float16.", "dtype")
     else:
-        automatic = "float16"
+        automatic = "float16"  # If the model overflows in it, `start_engine` starts again in float32.
     dtype: torch.dtype = getattr(torch, automatic if name == "auto" else name)
     return dtype
+
+
+def bound_kernel_caches() -> None:
+    """oneDNN compiles a kernel for each shape of product, and with requests of mixed lengths new shapes keep coming.
+
+    Each takes about 0.6 MB, and by default 1,024 are kept. Compiling one again takes only a millisecond.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # Its own cache, and torch's in front of it.
+        os.environ.setdefault(name, "256")
 
 
 def cpu_has(feature: str) -> bool:
@@ -40,24 +66,22 @@ def cpu_has(feature: str) -> bool:
 
 
 def upload(values: object, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    """Host numbers as a tensor on `device`, without waiting for the work that is queued there."""
-    return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=True)
+    """Host numbers as a tensor on `device`. Only CUDA is known to keep the source safe without waiting."""
+    return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=device.type == "cuda")
 
 
 # ---- Taking a GPU for this rank, and giving its memory back
 
 
 def claim_gpu(local_rank: int) -> torch.device:
-    """Make this rank's card the calling thread's device, or say why torch cannot use one."""
-    if not torch.cuda.is_available():
-        raise InvalidArgument(
-            f"device='cuda' was asked for, but torch {torch.__version__} sees 0 GPUs here. "
-            "Use device='cpu', or install a CUDA build of torch and check the driver and CUDA_VISIBLE_DEVICES.",
-            "device",
-        )
+    """Make this rank's card the calling thread's device."""
     device = torch.device("cuda", local_rank % torch.cuda.device_count())
     _check_kernels(device)
     torch.cuda.set_device(device)
+    # Newer torch hands some ordinary calls to Triton and other compilers, such as the outer product in transformers'
+    # RoPE. Those fail on a machine with no C compiler, so all of them go back to torch's own kernels.
+    if overrides := getattr(torch.backends, "python_native", None):
+        overrides.disable_dispatch_keys("CUDA")
     return device
 
 

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minidist.common.plans import Chunk, ChunkResult, Extras
+from minidist.common.plans import NOT_FINITE, Chunk, ChunkResult, Extras
 from minidist.common.plugins import LAYER_HOOKS
 from minidist.model.decoder import Decoder
 from minidist.platform.devices import upload
-from minidist.worker.sampler import NOT_FINITE, pack_logprobs
+from minidist.worker.sampler import pack_logprobs
 
 SCORE_ROWS = 128  # A prompt's logits are made this many rows at a time: all at once they could take gigabytes.
 

@@ -6,14 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from minidist.common.plans import Chunk, Sampled, Sampling
+from minidist.common.plans import NOT_FINITE, Chunk, Sampled, Sampling
 from minidist.ops.sampling import Filters, filtered_logprobs, likeliest, noise_keys, sample_filtered
 from minidist.platform.devices import upload
 from minidist.worker.logits_processors import process_logits
 
 COLDEST = 1e-5  # A lower temperature is greedy: dividing by it could overflow.
 NO_TOKEN = -1
-NOT_FINITE = "No token has a finite logit: the model overflowed, its weights are damaged, or every token is banned."
 
 
 class Row(NamedTuple):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import psutil
 import torch
 
 from minidist.common.options import EngineOptions
@@ -17,18 +18,22 @@ from minidist.kv.memory import GpuBudget, MemoryBudget, clean_refusals
 from minidist.model.batch import make_geometry
 from minidist.model.decoder import Decoder
 from minidist.model.loading.load import load_model
+from minidist.model.loading.quantization_config import bytes_per_weight
 from minidist.ops.attention.flash import FlashAttention
 from minidist.ops.attention.select import default_block_size
+from minidist.ops.pick_linear import tokens_per_read
 from minidist.parallel.groups import Group, Rendezvous
 from minidist.parallel.tensor import Shard
 from minidist.platform.devices import card_id, pick_device, pick_dtype
 from minidist.platform.heartbeat import Heartbeat
 from minidist.platform.host import settle_allocator, take_threads
+from minidist.worker.checks import check_against_cpu, check_fit, small_steps
 from minidist.worker.graphs import Graphs
 from minidist.worker.reload import Reloader
 from minidist.worker.runner import ModelRunner
 from minidist.worker.worker import Worker
 
+CPU, TRIED_DEVICES = torch.device("cpu"), ("cpu", "cuda")  # Any other is first compared with the CPU.
 COSTLIEST = Sampling(SamplingParams(top_p=0.9, logprobs=1), seed=0)  # In memory: it sorts a row, and scores it.
 GREEDY = Sampling(SamplingParams(temperature=0), seed=0)
 
@@ -65,9 +70,15 @@ def _start(assignment: Assignment, heartbeat: Heartbeat, rendezvous: Rendezvous 
     budget.host_blocks()  # A bad size is refused before the wait for the weights.
 
     tp, stages = _join_groups(assignment, shard, device, heartbeat, rendezvous)
-    model, draft = load_model(assignment, device, dtype, tp, heartbeat, budget.check_weights), None
+    check_fit([assignment], device, dtype, budget.free_bytes(), "This rank's weights")
+    is_untried = device.type not in TRIED_DEVICES
+    on_cpu = small_steps(load_model(assignment, CPU, dtype, tp, heartbeat), CPU) if is_untried else None
+    model, draft = load_model(assignment, device, dtype, tp, heartbeat), None
+    if on_cpu is not None:
+        check_against_cpu(model, device, on_cpu)
     if assignment.draft and shard.tp_rank == 0:
-        draft = load_model(assignment.draft, device, dtype, Group(), heartbeat, budget.check_draft_weights)
+        check_fit([assignment.draft], device, dtype, budget.free_bytes(), "The draft model's weights")
+        draft = load_model(assignment.draft, device, dtype, Group(), heartbeat)
         budget.draft_block_bytes = draft.shard.kv_numbers_per_token * token_bytes
     settle_allocator()
 
@@ -93,15 +104,28 @@ def _start(assignment: Assignment, heartbeat: Heartbeat, rendezvous: Rendezvous 
         attention=worker.runner.groups[0].backend.__name__,
         weight_bytes=model.weight_bytes + (draft.weight_bytes if draft else 0),
         weights_digest=model.digest,
-        tokens_per_read=8 if device.type == "cpu" else 128,
+        tokens_per_read=_tokens_per_read(assignment, device, dtype),
+        resident_bytes=psutil.Process().memory_info().rss,
     )
 
     def load_again(updates: tuple[str, ...], running: Decoder) -> Decoder:
         newer = replace(assignment, updates=updates)
-        return load_model(newer, device, dtype, tp, heartbeat, budget.check_weights, running.checksums)
+        check_fit([newer], device, dtype, budget.free_bytes_for_update(), "Beside the old ones, the new weights")
+        return load_model(newer, device, dtype, tp, heartbeat, before=running.checksums)
 
     reloader = Reloader(worker, ready, load_again, lambda model: make_runner(model, device_blocks, host_blocks, stages))
     return StartedRank(worker, ready, reloader)
+
+
+def _tokens_per_read(assignment: Assignment, device: torch.device, dtype: torch.dtype) -> int:
+    """What a draft token costs on this rank; or 0, to decline the default's lookup where it could lose."""
+    options, spec = assignment.options, assignment.spec
+    # A recurrent layer computes each accepted draft token twice. On a GPU, draft tokens cost the step its graph.
+    could_lose = spec.cache_groups[-1].recurrent or device.type != "cpu"
+    if options.speculative_config is None and could_lose:
+        return 0
+    width = bytes_per_weight(spec.quantization_config, options.rounding, dtype.itemsize)
+    return tokens_per_read(device, dtype, bits=4 if width < 1 else 8 * int(width))
 
 
 def _capture_graphs(runner: ModelRunner, options: EngineOptions) -> Graphs | None:
@@ -190,7 +214,7 @@ def _longest_context(runner: ModelRunner, options: EngineOptions) -> int:
 
 
 def _most_decode_rows(options: EngineOptions) -> int:
-    drafts = options.speculation.num_speculative_tokens if options.speculation else 0
+    drafts = options.speculation.num_speculative_tokens if options.speculative_config and options.speculation else 0
     return min(options.max_num_seqs * (1 + drafts), options.max_num_batched_tokens)
 
 

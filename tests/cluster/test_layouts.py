@@ -59,8 +59,14 @@ def test_nine_heads_and_tied_embeddings_split_over_two_ranks_and_two_stages(star
 
 @pytest.mark.processes
 def test_an_fp8_cache_is_transferred_bit_for_bit(start):
+    """Each prompt runs alone, so both engines make the same sums, and every log-probability must be equal."""
+
+    def logprobs(llm):
+        choices = [llm.generate([prompt], greedy())[0].outputs[0] for prompt in prompts(5, 40)]
+        return [{token: each.logprob for token, each in top.items()} for choice in choices for top in choice.logprobs]
+
     with start(kv_cache_dtype="fp8") as one, start(kv_cache_dtype="fp8", prefill="pp=2") as split:
-        assert tokens(split.generate(prompts(5, 40), greedy())) == tokens(one.generate(prompts(5, 40), greedy()))
+        assert logprobs(split) == logprobs(one)
         assert split.stats().migrations == 2
 
 

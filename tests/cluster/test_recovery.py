@@ -2,17 +2,17 @@
 
 import os
 import shutil
-import signal
 import subprocess
 import time
 
+import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
 from benchmarks.chaos import FLAKY, flaky_transfers, run_chaos
 from minidist import EngineError, SamplingParams
 from tests.processes import is_gone, python, started, wait_until
-from tests.tiny import assert_idle, assert_matches, greedy, prompts, seeded, tokens
+from tests.tiny import assert_idle, assert_matches, greedy, make_model, prompts, seeded, tokens
 
 pytestmark = pytest.mark.processes
 
@@ -31,8 +31,8 @@ def faulty(start, faults):
 @pytest.mark.parametrize("layout", ["tensor_parallel_size", "pipeline_parallel_size"])
 def test_a_dead_stopped_or_stuck_rank_is_named_and_the_stream_goes_on(faulty, faults, llm, caplog, layout):
     harms = [
-        (1, lambda pid: os.kill(pid, signal.SIGKILL)),
-        (0, lambda pid: os.kill(pid, signal.SIGSTOP)),
+        (1, lambda pid: psutil.Process(pid).kill()),
+        (0, lambda pid: psutil.Process(pid).suspend()),
         (1, lambda pid: (faults / f"stuck-{pid}").touch()),
     ]
     (expected,) = tokens(llm.generate("hello", seeded(400)))
@@ -107,7 +107,7 @@ def test_a_restart_on_other_weights_is_refused_and_every_caller_gets_the_cause(f
         weights = load_file(folder / "model.safetensors")
         weights["model.layers.1.mlp.up_proj.weight"][7, 7] += 1e-3
         save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
-        os.kill(llm.stats().workers[0].pid, signal.SIGKILL)
+        psutil.Process(llm.stats().workers[0].pid).kill()
         for call in (lambda: list(llm.stream("a")), lambda: llm.generate("a")):
             with pytest.raises(EngineError, match=r"3 times.*rank 0 of replica 0.*other weights than the engine"):
                 call()
@@ -124,6 +124,7 @@ def test_what_can_never_work_stops_start_up(faulty, faults, fault, error, cause)
         faulty(pipeline_parallel_size=2)
 
 
+@pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="It looks for what is left in Linux's /dev/shm.")
 def test_no_worker_outlives_a_killed_driver_not_even_a_stopped_one(model):
     script = (
         f"import time, minidist; llm = minidist.LLM({model!r}, tensor_parallel_size=2)\n"
@@ -133,7 +134,7 @@ def test_no_worker_outlives_a_killed_driver_not_even_a_stopped_one(model):
     with started(python("-c", script), stdout=subprocess.PIPE) as driver:
         pids = [int(pid) for pid in driver.stdout.readline().split()]
         assert len(pids) == 2
-        os.kill(pids[0], signal.SIGSTOP)
+        psutil.Process(pids[0]).suspend()
         time.sleep(0.2)
         driver.kill()
         wait_until(lambda: all(map(is_gone, pids)), timeout=10)
@@ -141,13 +142,18 @@ def test_no_worker_outlives_a_killed_driver_not_even_a_stopped_one(model):
     assert all(name.startswith("sem.mp-") for name in left)  # Those are multiprocessing's, of the tests beside this.
 
 
-def test_chaos_loses_repeats_and_changes_nothing(start, llm):
+def test_chaos_loses_repeats_and_changes_nothing(start):
     batch = prompts(*range(5, 125, 2))
     params = [seeded(60, seed=seed) for seed in range(len(batch))]
+    weights, calm = [make_model(seed=seed).state_dict() for seed in (0, 1)], []
+    with start() as llm:
+        for each in weights:
+            llm.update_weights(each)
+            calm.append(tokens(llm.generate(batch, params)))
     layout = {"prefill": "dp=2", "decode": "tp=2", "num_device_blocks": 24, "num_cpu_blocks": 8}
     with flaky_transfers() as switch, start(step_timeout=2, plugins=[FLAKY], **layout) as many:
         switch.write_text("0.1")
-        streamed, faults = run_chaos(many, batch, params, num_faults=4, seed=1)
-        assert faults >= 2 and many.stats().restarts >= 4
+        chaos = run_chaos(many, batch, params, weights, num_faults=4, seed=1)
+        assert chaos.faults >= 2 and chaos.updates and many.stats().restarts >= 4
         assert_idle(many.stats())
-    assert streamed == tokens(llm.generate(batch, params))
+    assert chaos.streams == [calm[which][index] for index, which in enumerate(chaos.weights)]

@@ -1,12 +1,11 @@
 """Speculation changes no token and no log-probability."""
 
 import json
-import os
 import shutil
-import signal
 from array import array
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -42,6 +41,13 @@ def config(request, draft):
 def speculating(start, config):
     with start(speculative_config=config, **TIGHT) as llm:
         yield llm
+
+
+@pytest.fixture(scope="module")
+def llm(start):
+    with start(speculative_config={"method": "none"}, plugins=["tests.faults"]) as llm:
+        yield llm
+        assert not llm.stats().draft_tokens
 
 
 def answers(llm, batch, params):
@@ -88,7 +94,7 @@ def test_draft_tokens_change_no_token_in_a_split_with_a_worker_killed(start, llm
     with start(speculative_config=config, **layout, **TIGHT) as split:
         streams = [split.stream(prompt, params) for prompt in batch]
         first = next(streams[0]).token_ids
-        os.kill(split.stats().workers[-1].pid, signal.SIGKILL)
+        psutil.Process(split.stats().workers[-1].pid).kill()
         streamed = [[token for delta in stream for token in delta.token_ids] for stream in streams]
         assert [first + streamed[0], *streamed[1:]] == tokens(llm.generate(batch, params))
         stats = split.stats()
@@ -128,6 +134,13 @@ def test_a_lookup_that_finds_something_spares_the_draft_model(start, draft, monk
         assert llm.stats().accepted_tokens > 10
 
 
+@pytest.mark.parametrize(("family", "is_on"), [("llama", True), ("qwen3.5", False)])
+def test_lookup_is_the_default_except_with_recurrent_layers(start, tmp_path, family, is_on):
+    with start(save_model(tmp_path, family)) as llm:
+        llm.generate([[7] * 9], greedy(20, logit_bias={7: 100}))
+        assert (llm.stats().accepted_tokens > 10) == is_on == bool(llm.stats().draft_tokens)
+
+
 def test_a_full_step_makes_no_draft_tokens(start, draft):
     with start(speculative_config={"model": draft}) as llm:
         llm.generate(prompts(*[4] * 48), greedy(8))
@@ -146,7 +159,7 @@ def test_a_draft_with_another_vocabulary_is_refused(start, tmp_path):
     ("options", "message"),
     [
         ({"speculative_config": {}}, "either the method ngram or a draft model"),
-        ({"speculative_config": {"method": "eagle"}}, "'ngram' or 'draft_model'"),
+        ({"speculative_config": {"method": "eagle"}}, "'ngram', 'draft_model' or 'none'"),
         ({"speculative_config": {"method": "ngram", "num_speculative_token": 3}}, "Did you mean"),
         ({"speculative_config": "ngram"}, "dictionary"),
         ({"speculative_config": {"model": "x"}, "pipeline_parallel_size": 2}, "pipeline parallelism"),

@@ -7,7 +7,8 @@ import torch
 
 from minidist import SamplingParams
 from minidist.ops.attention.flash import kernel_takes_tables
-from tests.tiny import assert_matches, greedy, prompts, save_model, seeded, tokens
+from minidist.worker import startup
+from tests.tiny import assert_matches, greedy, make_model, prompts, save_model, seeded, tokens
 
 pytestmark = pytest.mark.gpu
 BATCH = prompts(3, 41, 50)
@@ -58,3 +59,29 @@ def test_a_step_synchronises_once(start, eager):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 5
+
+
+def test_a_recurrent_prompt_that_ends_one_token_past_a_chunk_is_exact(start, tmp_path):
+    folder = save_model(tmp_path, "qwen3.5")
+    with start(folder, num_device_blocks=32, max_num_batched_tokens=256, enable_prefix_caching=False) as llm:
+        assert_matches(folder, llm.generate(prompts(65, 129), greedy()))
+
+
+def test_a_model_through_transformers_matches_and_passes_the_check_against_the_cpu(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(startup, "TRIED_DEVICES", ("cpu",))
+    folder = save_model(tmp_path, "gemma4")
+    with start(folder, dtype="float16", num_device_blocks=32) as llm:
+        assert_matches(folder, llm.generate(BATCH, greedy()), tolerance=0.1)
+
+
+def test_an_update_beside_a_trainer_on_the_same_card_gives_the_trainer_s_processed_logprobs(start):
+    with start(gpu_memory_utilization=0.05, logprobs_mode="processed_logprobs") as llm:
+        activations = torch.empty(torch.cuda.mem_get_info()[1] // 10, dtype=torch.uint8, device="cuda")
+        trainer = make_model(seed=1).cuda()
+        llm.update_weights(trainer.state_dict())
+        (choice,) = llm.generate(BATCH[:1], SamplingParams(temperature=0.7, logprobs=0, ignore_eos=True))[0].outputs
+    del activations
+    logits = trainer(torch.tensor([BATCH[0] + choice.token_ids], device="cuda")).logits[0, len(BATCH[0]) - 1 : -1]
+    expected = (logits / 0.7).log_softmax(-1)[range(len(logits)), choice.token_ids]
+    found = [top[token].logprob for token, top in zip(choice.token_ids, choice.logprobs, strict=True)]
+    assert found == pytest.approx(expected.tolist(), abs=1e-3)

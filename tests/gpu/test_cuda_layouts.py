@@ -24,3 +24,10 @@ def test_every_layout_runs_without_peer_to_peer_access(start, model, monkeypatch
         assert_matches(model, many.generate(BATCH, greedy(30)))
         assert tokens(many.generate(BATCH, seeded())) == tokens(one.generate(BATCH, seeded()))
         assert_idle(many.stats())
+
+
+def test_a_hook_that_spoils_the_cuda_context_of_a_worker_ends_only_its_own_request(start, model):
+    with start(worker_processes=True, plugins=["tests.faults"]) as llm:
+        failing, plain = llm.generate(BATCH[:2], [greedy(layer_hooks={"out-of-range": None}), greedy()])
+        assert failing.outputs[0].finish_reason == "error" and llm.stats().restarts
+        assert_matches(model, [plain])

@@ -1,10 +1,9 @@
 """Models whose layers keep different caches: recurrent states, windows that forget, and keys that layers share."""
 
-import os
 import re
-import signal
 from functools import cache
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -52,7 +51,7 @@ def test_a_family_is_exact_on_a_split_with_a_worker_killed(start, saved, family,
         assert_matches(saved(family), llm.generate(BATCH, greedy(12)))
         stream = llm.stream(BATCH[3], greedy(50))
         first = next(stream)
-        os.kill(llm.stats().workers[-1].pid, signal.SIGKILL)
+        psutil.Process(llm.stats().workers[-1].pid).kill()
         streamed = first.token_ids + [token for delta in stream for token in delta.token_ids]
         whole = llm.generate([BATCH[3]], greedy(50))
         assert_matches(saved(family), whole)

@@ -2,7 +2,7 @@
 
 import functools
 import random
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -190,3 +190,16 @@ def test_the_probe_keeps_the_cpu_back_end_only_while_its_embedding_bag_is_right(
     monkeypatch.setattr(torch, "embedding_bag", lambda *arguments: bag(*arguments[:6], None, True))
     assert select.pick_attention(geometry, dtype) is PaddedAttention
     assert "Not using CpuAttention" in caplog.text
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_setting_that_only_the_reference_implements_is_offered_to_no_other_back_end(dtype):
+    """As if Gemma 2's soft cap had been added. In 16 bits, the probe alone would not notice that one ignores it."""
+
+    @dataclass(frozen=True)
+    class WithSoftCap(Geometry):
+        soft_cap: float | None = None
+
+    sizes = vars(ON_CPU) | {"dtype": dtype}
+    assert select.pick_attention(WithSoftCap(**sizes, soft_cap=50.0), dtype) is PagedAttention
+    assert select.pick_attention(WithSoftCap(**sizes), dtype) is not PagedAttention

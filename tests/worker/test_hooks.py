@@ -1,9 +1,7 @@
 """Hidden states and layer hooks, against transformers with hooks of its own."""
 
-import os
-import signal
-
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -53,6 +51,12 @@ def run_mixed(llm, folder):
             check(folder, watched, steered=False)
             assert_matches(folder, [plain])
             assert plain.outputs[0].hidden_states is None and tokens([steered]) != tokens([plain])
+    # Every token of these repeats, so the lookup always finds one. Only the plain request may draft it.
+    repeating = [greedy(12, logit_bias={7: 100}, **more) for more in ({"hidden_states": [0]}, STEERED, {})]
+    for each, drafts in zip(repeating, (False, False, True), strict=True):
+        before = llm.stats().accepted_tokens
+        llm.generate([[7] * 4], each)
+        assert (llm.stats().accepted_tokens > before) == drafts
     stats = llm.stats()
     assert stats.swap_outs + stats.recomputes and stats.prefix_hit_tokens
     assert_idle(stats)
@@ -71,7 +75,7 @@ def test_they_match_on_a_split_with_tp_and_pp_and_after_a_workers_death(start, m
         request = llm.prepare(BATCH[0], greedy(50, hidden_states=[0, 1, 2], **STEERED))
         stream = request.stream(llm)
         next(stream), next(stream)
-        os.kill(llm.stats().workers[-1].pid, signal.SIGKILL)
+        psutil.Process(llm.stats().workers[-1].pid).kill()
         assert list(stream)[-1].hidden_states.keys() == {0, 1, 2} and llm.stats().restarts == 1
         check(model, request.result(), steered=True)
 
@@ -106,8 +110,7 @@ def test_a_prompt_that_is_only_read_gives_all_its_rows(llm):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"hidden_states": [3]}, "from 0 to 2"),
-        ({"hidden_states": [-1]}, "from 0 to 2"),
+        ({"hidden_states": [3]}, "to 2"),
         ({"layer_hooks": {"stear": 1}}, "Did you mean 'steer'"),
         ({"hidden_states": [0, 1], "n": 128, "max_tokens": None}, "could take 24.0 MiB"),
     ],

@@ -1,7 +1,13 @@
 import numpy as np
 import pytest
 import torch
-from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from minidist import SamplingParams
 from minidist.common.plans import Sampling
@@ -17,7 +23,6 @@ def run(logits, rows, positions=None):
     return sample(logits.clone(), [Row(*pair) for pair in zip(positions, rows, strict=True)])
 
 
-@pytest.mark.parametrize("plain", ["0", "1"])
 @pytest.mark.parametrize(
     ("settings", "warpers"),
     [
@@ -29,8 +34,7 @@ def run(logits, rows, positions=None):
     ],
     ids=["plain", "top_p", "top_k", "min_p", "top_k and top_p"],
 )
-def test_samples_follow_transformers_distribution(monkeypatch, settings, warpers, plain):
-    monkeypatch.setenv("MINIDIST_PLAIN_OPS", plain)
+def test_samples_follow_transformers_distribution(settings, warpers):
     count, expected = 8000, LOGITS / 1.3
     for warper in warpers:
         expected = warper(None, expected)
@@ -91,3 +95,37 @@ def test_only_what_a_mask_allows_is_drawn_whatever_the_bias(vocab):
     rows = [Sampling(params, seed, mask=mask if seed else None) for seed in range(200)]
     free, *masked = run(LOGITS[:, :vocab].expand(200, -1) * 0.1, rows)
     assert {result.token_id for result in masked} == {3, 8, vocab - 1} and free.token_id == 5
+
+
+@pytest.mark.parametrize(
+    ("settings", "warpers"),
+    [
+        ({"temperature": 0, "top_k": 2}, []),
+        ({"temperature": 0.7}, [TemperatureLogitsWarper(0.7)]),
+        ({"top_k": 1}, [TopKLogitsWarper(1)]),
+        ({"temperature": 2.0, "min_p": 0.1}, [TemperatureLogitsWarper(2.0), MinPLogitsWarper(0.1)]),
+        ({"top_k": 20, "top_p": 0.7}, [TopKLogitsWarper(20), TopPLogitsWarper(0.7)]),
+    ],
+    ids=str,
+)
+def test_processed_logprobs_are_those_of_the_distribution_that_was_sampled(settings, warpers):
+    history = LOGITS[0].topk(2).indices.tolist()
+    expected = RepetitionPenaltyLogitsProcessor(1.5)(torch.tensor([history]), LOGITS)
+    for warper in warpers:
+        expected = warper(None, expected)
+    params = SamplingParams(logprobs=30, repetition_penalty=1.5, **settings)
+    rows = [Row(0, Sampling(params, seed, prompt_ids=history)) for seed in range(20)]
+    neighbour = Row(0, Sampling(SamplingParams(top_p=0.2, logprobs=0), 0))
+    *results, _ = sample(LOGITS.expand(21, -1).clone(), [*rows, neighbour], processed_logprobs=True)
+    for result in results:
+        (logprobs,) = PackedLogprobs(str, [result.logprobs])
+        found = {token: entry.logprob for token, entry in logprobs.items()}
+        assert found == pytest.approx({token: expected.log_softmax(-1)[0, token].item() for token in found}, abs=1e-5)
+        assert found[result.token_id] > -torch.inf
+
+
+def test_the_reference_ops_draw_the_same_tokens(monkeypatch):
+    rows = [Sampling(SamplingParams(top_p=0.5), seed) for seed in range(200)]
+    tuned = run(LOGITS.expand(200, -1), rows)
+    monkeypatch.setenv("MINIDIST_PLAIN_OPS", "1")
+    assert run(LOGITS.expand(200, -1), rows) == tuned

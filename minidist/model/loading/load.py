@@ -1,7 +1,6 @@
 """Loads one rank's part of a model."""
 
 import logging
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -45,13 +44,11 @@ def load_model(
     dtype: torch.dtype,
     tp: Group,
     heartbeat: Heartbeat,
-    check_fits: Callable[[int], None] = lambda size: None,
     before: dict[str, int] | None = None,
 ) -> Decoder:
     """For an update, `before` has the checksums of the model that is running."""
     options, spec = assignment.options, assignment.spec
     shard = Shard(spec, assignment.layout, assignment.rank)
-    check_fits(expected_weight_bytes(assignment, device, dtype))
 
     is_dummy, rounding = options.load_format == "dummy", options.rounding
     if is_dummy and spec.quantization_config and not (rounding or assignment.updates):

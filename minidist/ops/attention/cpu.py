@@ -18,6 +18,8 @@ SHORT_RUN = 8  # Tokens. Up to so many, such as draft tokens, cost less as one d
 
 
 class CpuAttention(PagedAttention):
+    implements = ("scale",)
+
     @staticmethod
     def block_shape(geometry: Geometry) -> tuple[int, int, int]:
         return 1, geometry.kv_heads, geometry.block_size * geometry.head_dim

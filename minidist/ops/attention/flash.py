@@ -36,6 +36,8 @@ class FlashCall(NamedTuple):
 class FlashAttention(PagedAttention):
     """Gathers the blocks for each call. That triples the cache's traffic, but suits any block size, and fp8."""
 
+    implements = ("scale",)
+
     @staticmethod
     def most_blocks(geometry: Geometry) -> float:
         """That one call may read."""

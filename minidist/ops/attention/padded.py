@@ -22,6 +22,8 @@ class PaddedCall(NamedTuple):
 
 
 class PaddedAttention(PagedAttention):
+    implements = ("scale",)
+
     def __init__(self, spans: Sequence[Span], geometry: Geometry) -> None:
         super().__init__(spans, geometry)
         by_shape: dict[tuple[int, int], list[int]] = defaultdict(list)

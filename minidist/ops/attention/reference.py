@@ -1,7 +1,7 @@
 """Paged attention as it is defined: store the new keys and values, gather each sequence's blocks, and attend."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minidist.platform.devices import upload
+
+SIZES = {"heads", "kv_heads", "head_dim", "block_size", "num_blocks", "device", "dtype"}
 
 
 class Span(NamedTuple):
@@ -23,7 +25,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Geometry:
-    """The sizes that attention has on this rank."""
+    """The sizes that attention has on this rank, and the model's settings of it, such as `scale`."""
 
     heads: int
     kv_heads: int
@@ -34,8 +36,15 @@ class Geometry:
     device: torch.device
     dtype: torch.dtype
 
+    @property
+    def settings(self) -> set[str]:
+        """The names of those that this model uses. One that is left at its default asks for nothing."""
+        return {field.name for field in fields(self) if getattr(self, field.name) != field.default} - SIZES
+
 
 class PagedAttention:
+    implements: tuple[str, ...] = ()  # Each tuned back end lists its settings, and is offered no model that has others.
+
     @staticmethod
     def block_shape(geometry: Geometry) -> tuple[int, int, int]:
         """How one layer's keys, or values, lie in a block. Every back end keeps the KV heads in the middle."""

@@ -1,6 +1,6 @@
-"""Chooses the attention back end: the fastest one that suits the device and agrees with the reference on it."""
+"""Chooses the attention back end: the fastest that suits the device and the model, and agrees with the reference."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 
@@ -15,16 +15,14 @@ from minidist.ops.probe import agrees
 from minidist.platform import tuned
 
 # The length that the probe's sequences reach. On a GPU, torch changes its kernel for more than about a thousand keys.
-PROBE_TOKENS = {"cpu": PAGE_SIZE + 3, "cuda": 4 * PAGE_SIZE + 3}
+PROBE_TOKENS, PROBE_TOKENS_ON_GPU = PAGE_SIZE + 3, 4 * PAGE_SIZE + 3
 
 
 def pick_attention(geometry: Geometry, cache_dtype: torch.dtype) -> type[PagedAttention]:
+    size = min(geometry.block_size, PAGE_SIZE)
+    small = replace(geometry, block_size=size, num_blocks=2 * ((_probe_tokens(geometry) + 64) // size + 1))
     for kind in _candidates(geometry, cache_dtype) if tuned() else ():
-        size = min(geometry.block_size, PAGE_SIZE)
-        small = replace(
-            geometry, block_size=size, num_blocks=2 * ((PROBE_TOKENS[geometry.device.type] + 64) // size + 1)
-        )
-        if works(kind, small, cache_dtype):  # type: ignore[arg-type]  # mypy doubts that a class can be hashed.
+        if geometry.settings <= set(kind.implements) and works(kind, small, cache_dtype):
             return kind
     return PagedAttention
 
@@ -43,7 +41,7 @@ def _candidates(geometry: Geometry, cache_dtype: torch.dtype) -> Iterator[type[P
     if geometry.device.type == "cpu":
         if readable_in_place and geometry.dtype != torch.float16:
             yield CpuAttention
-    elif _suits_flash(geometry):
+    elif geometry.device.type == "cuda" and _suits_flash(geometry):
         if readable_in_place and geometry.block_size % PAGE_SIZE == 0 and kernel_takes_tables():
             yield PagedFlashAttention
         yield FlashAttention
@@ -56,17 +54,23 @@ def _suits_flash(geometry: Geometry) -> bool:
     return card_has_it and geometry.dtype != torch.float32 and geometry.head_dim % 8 == 0 and geometry.head_dim <= 256
 
 
-@cache
-def works(kind: type[PagedAttention], geometry: Geometry, cache_dtype: torch.dtype) -> bool:
+def _works(kind: type[PagedAttention], geometry: Geometry, cache_dtype: torch.dtype) -> bool:
     fast, reference = (partial(_probe_steps, each, geometry, cache_dtype) for each in (kind, PagedAttention))
     return agrees(kind.__name__, fast, reference, tolerance=1e-3 if geometry.dtype == torch.float32 else 0.04)
+
+
+works: Callable[..., bool] = cache(_works)  # mypy does not see that a class can be hashed.
+
+
+def _probe_tokens(geometry: Geometry) -> int:
+    return PROBE_TOKENS if geometry.device.type == "cpu" else PROBE_TOKENS_ON_GPU
 
 
 def _probe_steps(kind: type[PagedAttention], geometry: Geometry, cache_dtype: torch.dtype) -> Tensor:
     """The outputs of a few steps that take every path of a back end, with this model's heads."""
     blocks = list(reversed(range(geometry.num_blocks)))
     first, second = partial(Span, blocks=blocks[0::2]), partial(Span, blocks=blocks[1::2])
-    n = PROBE_TOKENS[geometry.device.type]
+    n = _probe_tokens(geometry)
     steps: list[tuple[list[Span], int | None]]
     steps = [([first(0, 30), second(0, 2)], None), ([second(2, 3)], None), ([first(30, n), second(3, n - 9)], None)]
     for start, window in ((n, None), (n + 26, 5), (n + 26, n - 20)):  # As in serving: prompts, drafts and decodes.
