@@ -49,7 +49,7 @@ class LLM:
 
         self._engine, limit = start_engine(resolved, self.options)
         weakref.finalize(self, self._engine.close)  # Also runs at exit.
-        self._weight_updates = WeightUpdates(self._engine)
+        self._weight_updates = WeightUpdates(self._engine, resolved.config)
         self.max_model_len, self.vocab_size = limit.tokens, resolved.spec.vocab_size
         self.observers, self.ranks = self._engine.observers, self._engine.ranks
         if recorder:
