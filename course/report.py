@@ -1,7 +1,12 @@
 """Runs one stage's check, and turns whatever went wrong into words for the learner."""
 
+import _thread
 import signal
+import threading
+import time
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
@@ -14,20 +19,38 @@ CPU_SECONDS = 10.0  # A check needs well under one.
 
 def problem(module: ModuleType, stage: Stage, path: Path) -> str | None:
     """What is wrong with this stage of the file, or None if it passes."""
-
-    def give_up(*_: object) -> None:
-        raise TimeoutError(f"Still running after {CPU_SECONDS:g} seconds. Does a loop here never end?")
-
-    previous = signal.signal(signal.SIGVTALRM, give_up)
-    signal.setitimer(signal.ITIMER_VIRTUAL, CPU_SECONDS)
     try:
-        CHECKS[stage.number - 1](module)
+        with time_limit():
+            CHECKS[stage.number - 1](module)
     except Exception as error:
         return explain(error, path) + earlier_stage(error, stage, path)
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, previous)
     return None
+
+
+@contextmanager
+def time_limit() -> Iterator[None]:
+    """Interrupts code that computes for too long. Time spent at a breakpoint does not count."""
+    deadline, ended = time.process_time() + CPU_SECONDS, threading.Event()
+
+    def watch() -> None:
+        while not ended.wait(0.1):
+            if time.process_time() > deadline:
+                _thread.interrupt_main()
+                return
+
+    def interrupted(*_: object) -> None:
+        if time.process_time() > deadline:
+            raise TimeoutError(f"Still running after {CPU_SECONDS:g} seconds. Does a loop here never end?")
+        raise KeyboardInterrupt
+
+    previous, watcher = signal.signal(signal.SIGINT, interrupted), threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        watcher.join()
+        signal.signal(signal.SIGINT, previous)
 
 
 def explain(error: Exception, path: Path) -> str:

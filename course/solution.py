@@ -9,6 +9,7 @@ import hashlib
 import json
 import math
 import pickle
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable
@@ -90,7 +91,7 @@ def load(name: str) -> tuple[dict[str, Any], Weights, Tokenizer]:
     def path(file: str) -> str:
         return f"{name}/{file}" if Path(name).is_dir() else hf_hub_download(name, file)
 
-    config = json.loads(Path(path("config.json")).read_text())
+    config = json.loads(Path(path("config.json")).read_bytes())
     rope_type = (config.get("rope_parameters") or config.get("rope_scaling") or {}).get("rope_type", "default")
     if config["model_type"] != "llama" or rope_type != "default":
         raise ValueError(f"{name} is not a Llama with unscaled RoPE, the one kind that runs here. Try {MODEL}.")
@@ -519,7 +520,8 @@ def probabilities(logits: Tensor, params: SamplingParams) -> Tensor:
 def noise(seed: int, position: int, size: int) -> Tensor:
     """Random waiting times [size], exponentially distributed with a mean of 1, that depend only on the arguments.
 
-    Every pair of seed and position gets unrelated numbers. Do not use or reseed torch's global generator.
+    Every pair of seed and position gets unrelated numbers, and gets the same ones in any process.
+    Do not use or reseed torch's global generator.
     """
     generator = torch.Generator().manual_seed(int(digest((seed, position))[:15], 16))
     return -torch.rand(size, generator=generator).log()
@@ -862,6 +864,7 @@ def run_rank(rank: int, options: argparse.Namespace, meeting_file: str, inboxes:
     if options.tp > 1:
         dist.destroy_process_group()
     if rank == 0:
+        sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # For a pipe on Windows.
         for text, seq in zip(options.prompts, sequences, strict=True):
             print(f"{text + tokenizer.decode(seq.output)!r}\n  {seq.output}", flush=True)
 

@@ -24,13 +24,15 @@ NEWS = """\
                  guess_by_lookup is now called draft_by_lookup.
   Stage 10       is tensor parallelism, which was 9. Your shard and project_back stay, and three functions join them.
   Stage 11       is the split, which was 10. Decode now pulls, and five methods take over from prefill and decode_step.
-To get the new stages, run: make course UPGRADE=1
+To get the new stages, run: {command}
 That keeps every function that you wrote, and first saves a copy of the file as it is, which still runs.
 """
 REWORDED = {
     r"^# ---- (Stage 9|Stage 10|The program): .*\n\n*": "",  # These headings come back with the new code.
     r"^# ---- Stage 8: ": "# ---- Stage 9: ",
     r"grown in ten stages": "grown in eleven stages",
+    r"^import pickle\n": "import pickle\nimport sys\n",
+    r'"config.json"\)\).read_text': '"config.json")).read_bytes',
     r"\bguess_by_lookup\b": "draft_by_lookup",
     r"\bnum_guesses\b": "num_draft_tokens",
     r"class SpeculatingEngine\(SwappingEngine": "class SpeculatingEngine(SamplingEngine",
@@ -71,7 +73,7 @@ def run(path: Path) -> str:
     return (
         f"Upgraded {path}, and saved it as it was in {copy}. Every function that you wrote is still there.\n"
         "The docstring of verify is new, and this given code was replaced, with any changes of yours to it:\n"
-        f"  {', '.join(REPLACED)}\nGo on: make course"
+        f"  {', '.join(REPLACED)}"
     )
 
 

@@ -2,6 +2,7 @@
 
 import random
 import traceback
+from collections import Counter
 from functools import cache
 from typing import Any
 
@@ -163,7 +164,27 @@ def finish(engine: Any) -> list[list[Any]]:
         got = [by_age.index(seq) for seq in engine.running + engine.waiting]
         wanted = [number for number, seq in enumerate(by_age) if not seq.done]
         expect_equal(what, got, wanted, "Both stay in order of age, so that nobody overtakes an older sequence.")
+        if hasattr(engine, "ref_counts"):
+            expect_blocks_accounted_for(engine, engine.running + engine.waiting, f"After step {len(steps)}")
     return steps
+
+
+def expect_blocks_accounted_for(engine: Any, sequences: list[Any], when: str, hint: str = "") -> None:
+    """Stage 6's tables must agree with the block tables. If they do not, it is only luck that answers are right."""
+    hint = (
+        f"{hint or 'Get blocks only through self.grow, and give them up only through self.free.'}\n"
+        "Otherwise a block can go to two sequences at once, and one request reads another's keys and values."
+    )
+    holders = Counter(block for seq in sequences for block in seq.blocks)
+    counts = {block: count for block, count in sorted(engine.ref_counts.items()) if count}
+    expect_equal(f"{when}, ref_counts without its zeros", counts, dict(sorted(holders.items())), hint)
+    free = [block for block in range(engine.num_blocks) if block not in holders]
+    expect_equal(f"{when}, sorted(free_blocks)", sorted(engine.free_blocks), free, hint)
+    for seq in sequences:
+        keys = dict(zip(seq.blocks, engine.block_keys(seq.tokens[: seq.num_computed]), strict=False))
+        for block in engine.key_of.keys() & seq.blocks:
+            stale = f"{when}, block {block} can be found under the key of tokens that it does not hold.\n{hint}"
+            expect(engine.key_of[block] == keys.get(block), stale)
 
 
 def serve(engine: Any, requests: list[Request], hint: str) -> list[list[Any]]:

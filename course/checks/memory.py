@@ -91,6 +91,12 @@ def prefix_caching(mine: Any) -> None:
         "[1, 2, 3, 4, 5, 6] and [9, 2, 3, 4, 5, 6] got the same third key. But a token's keys and values depend on\n"
         "every token before it, so a block's key must too.",
     )
+    for one, other in ([1, 2], [2, 1]), ([1, 23], [12, 3]), ([1, 2, 3, 4], [3, 4, 1, 2]):
+        expect(
+            keys(one)[-1] != keys(other)[-1],
+            f"{one} and {other} got the same last key, so one request would read the other's keys and values.\n"
+            "Give digest the tokens as the list that they are, beside the key before them.",
+        )
 
     engine = fresh(3)
     engine.block_of, engine.key_of = {"old": 0}, {0: "old"}

@@ -146,7 +146,8 @@ def on_ranks(size: int, work: Callable[[int, Callable[[Tensor], None]], Any]) ->
     for thread in threads:
         thread.start()
     for thread in threads:
-        thread.join()
+        while thread.is_alive():
+            thread.join(0.1)  # An endless wait would not notice the checks' time limit.
     if errors:
         raise errors[0]
     return [results[rank] for rank in range(size)]

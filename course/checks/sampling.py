@@ -3,7 +3,9 @@
 Any good noise is right, so sampled tokens are held to a plain loop over the learner's own `sample`.
 """
 
+import inspect
 import math
+import runpy
 from collections import Counter
 from typing import Any
 from unittest.mock import patch
@@ -72,11 +74,21 @@ def noise(mine: Any) -> None:
     for seed, position, hint in [
         (3, 6, "Each position needs new noise, or the same tokens are lucky again and again."),
         (4, 5, "Each seed needs its own noise."),
-        (4, 4, "With seed + position, seed 4 gets the noise of seed 3, one token earlier. Hash the pair."),
-        (5, 3, "Hash the pair, so that the two numbers cannot be mistaken for each other."),
+        (4, 4, "With seed + position, seed 4 gets the noise of seed 3, one token earlier. Give digest the pair."),
+        (5, 3, "Give digest the pair, in which the two numbers cannot be mistaken for each other."),
     ]:
         same = torch.equal(first, mine.noise(seed, position, 2000))
         expect(not same, f"Seed 3 at position 5 gets the same noise as seed {seed} at position {position}.\n{hint}")
+    firsts = {tuple(mine.noise(0, position, 2).tolist()): position for position in range(1100)}
+    twin = firsts.get(tuple(mine.noise(1, 0, 2).tolist()))
+    expect(twin is None, f"Seed 1 at position 0 gets the same noise as seed 0 at position {twin}. Use digest.")
+    same = torch.equal(mine.noise(1, 23, 2), mine.noise(12, 3, 2))
+    expect(not same, "Seed 1 at position 23 gets the same noise as seed 12 at position 3. Keep the two numbers apart.")
+    expect(
+        torch.equal(first, as_in_another_process(mine.noise)(3, 5, 2000)),
+        "In another process, noise(3, 5, 2000) would give other numbers, so the ranks of stage 10 would disagree.\n"
+        "Python's own hash of a string differs from process to process. Use digest, and keep nothing between calls.",
+    )
     mean, below_one = float(first.mean()), float((first < 1).float().mean())
     expect(
         first.min() >= 0 and abs(mean - 1) < 0.15 and abs(below_one - (1 - 1 / math.e)) < 0.07,  # Over 6 sigma each.
@@ -84,6 +96,18 @@ def noise(mine: Any) -> None:
         f"Yours goes down to {first.min():.2f}, has a mean of {mean:.2f}, and is below 1 in {below_one:.0%}.\n"
         "If u is uniform between 0 and 1, then -log(u) is exponential.",
     )
+
+
+def as_in_another_process(function: Any) -> Any:
+    """The function from a new run of its file, in which strings hash differently. A real process would take seconds."""
+
+    def salted(value: object) -> object:
+        if isinstance(value, tuple):
+            return tuple(map(salted, value))
+        return f"salt {value!r}" if isinstance(value, str | bytes) else value
+
+    code = inspect.unwrap(function).__code__
+    return runpy.run_path(code.co_filename, {"hash": lambda value: hash(salted(value))})[code.co_name]
 
 
 def sample(mine: Any) -> None:

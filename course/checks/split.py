@@ -10,6 +10,7 @@ from course.checks.expect import (
     G,
     expect,
     expect_all_free,
+    expect_blocks_accounted_for,
     expect_close,
     expect_equal,
     guarded,
@@ -48,6 +49,7 @@ def ids(sequences: Any) -> list[int]:
 def split(mine: Any) -> None:
     prefill_side(mine)
     decode_side(mine)
+    foreign_blocks(mine)
     preempted_first(mine)
     together(mine)
 
@@ -135,6 +137,18 @@ def decode_side(mine: Any) -> None:
     )
 
 
+def foreign_blocks(mine: Any) -> None:
+    engine = decode_engine(mine, num_blocks=5, block_size=4)
+    first, second = arrival(mine, 0, 4), arrival(mine, 1, 4)
+    engine.enqueue(first)
+    engine.pull()
+    second.blocks = first.blocks.copy()
+    engine.enqueue(second)
+    when = f"Request 0 holds the blocks {first.blocks} here, and 1 comes with the same numbers from prefill's pool.\n"
+    hint = "Forget those numbers, and do not free them: in this pool they are somebody else's blocks."
+    expect_blocks_accounted_for(engine, [first], f"{when}After enqueue", hint)
+
+
 def preempted_first(mine: Any) -> None:
     engine = decode_engine(mine, num_blocks=5, block_size=4)
     for request_id in 0, 1:
@@ -163,6 +177,8 @@ def together(mine: Any) -> None:
             engine.step()
             while engine.send and turn % period == 0:
                 other.receive(engine.send.popleft())
+        expect_blocks_accounted_for(prefill, [*prefill.running, *prefill.held.values()], "On the prefill side")
+        expect_blocks_accounted_for(decode, [*decode.running, *decode.incoming.values()], "On the decode side")
         if sum(seq.done for seq in decode.sequences) == len(requests):
             break
     what = "With both engines at work, the requests that were answered within 300 steps"

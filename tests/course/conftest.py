@@ -8,6 +8,7 @@ from course.__main__ import main
 @pytest.fixture
 def file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MAKELEVEL", "1")
     return Path("my_engine.py")
 
 

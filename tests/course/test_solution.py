@@ -19,7 +19,7 @@ PROMPTS = ["The capital of France is", "red, green, blue, red, green, blue, red,
 
 
 def test_the_solution_imports_nothing_of_ours():
-    nodes = list(ast.walk(ast.parse(Path(solution.__file__).read_text())))
+    nodes = list(ast.walk(ast.parse(Path(solution.__file__).read_text("utf-8"))))
     modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     assert "torch" in modules

@@ -9,7 +9,7 @@ import pytest
 from course import report, solution, working_copy
 from course.stages import STAGES
 
-SOLUTION = Path(solution.__file__).read_text()
+SOLUTION = Path(solution.__file__).read_text("utf-8")
 FUNCTIONS = [(stage, name) for stage in STAGES for name in stage.functions]
 
 # The stage, a piece of the solution, the mistake that replaces it, and what the learner must be told.
@@ -158,7 +158,37 @@ MISTAKES = [
     (11, "self.grow(seq, len(seq.tokens))", "self.allocate(seq)", "self.allocate does, so use self.grow"),
     (11, "self.running.append(seq)", "self.waiting.append(seq)", "straight from self.incoming"),
 ]
+SEED = "int(digest((seed, position))[:15], 16)"
+MISTAKES += [  # Noise that differs between processes, or is shared between seeds.
+    (8, SEED, 'hash(f"{seed}-{position}")', "In another process"),
+    (8, SEED, "hash(digest((seed, position)))", "ranks of stage 10 would disagree"),
+    (8, SEED, 'hash(("noise", seed, position))', "hash of a string differs"),
+    (8, SEED, "vars(noise).setdefault((seed, position), torch.Generator().seed())", "keep nothing between calls"),
+    (8, SEED, "1000 * seed + position", "seed 0 at position 1000"),
+    (8, SEED, 'int(digest(f"{seed}{position}")[:15], 16)', "Keep the two numbers apart"),
+]
+GROW = "if not self.grow(seq, len(seq.tokens)):"
+TAKE = """if (missing := math.ceil(len(seq.tokens) / self.block_size)) <= len(self.free_blocks):
+            seq.blocks = [self.free_blocks.pop(0) for _ in range(missing)]
+            COUNT
+        else:"""
+MISTAKES += [  # One request can read another's KV.
+    (6, "tokens[end - self.block_size : end]", "sorted(tokens[end - self.block_size : end])", "[1, 2] and [2, 1]"),
+    (6, "tokens[end - self.block_size : end]", "''.join(map(str, tokens[:end]))", "[1, 23] and [12, 3]"),
+    (
+        7,
+        "copies.\n        self.free(seq)",
+        "copies.\n        self.free_blocks += seq.blocks\n        seq.blocks = []",
+        "only through self.free",
+    ),
+    (7, GROW, TAKE.replace("COUNT", "pass"), "only through self.grow"),
+    (7, GROW, TAKE.replace("COUNT", "self.ref_counts.update(seq.blocks)"), "tokens that it does not hold"),
+    (11, "seq.blocks = []", "self.free(seq)", "somebody else's blocks"),
+]
 OTHER_RIGHT_ANSWERS = [
+    (8, SEED, "hash((seed, position))"),  # Python hashes integers alike in every process.
+    (8, SEED, "1_000_003 * seed + position"),
+    (11, "seq.blocks = []", "seq.blocks.clear()"),
     (8, "-torch.rand(size, generator=generator).log()", "torch.empty(size).exponential_(generator=generator)"),
     (8, "noise(params.seed, position, len(logits))", "noise(size=len(logits), position=position, seed=params.seed)"),
     (8, "sample(logits[-1], seq.params, len(seq.tokens))", "sample(logits[-1], position=chunk.end, params=seq.params)"),
@@ -237,6 +267,13 @@ def test_skipping_gets_past_a_wrong_attempt_but_does_not_solve_the_stage_asked_f
     assert "cached_attention is not written yet" in said and "Check:  make course STAGE=2" in said
 
 
+def test_a_learner_who_did_not_come_by_make_is_given_commands_without_it(file, run, monkeypatch):
+    monkeypatch.delenv("MAKELEVEL")
+    said = run("--stage", "2")
+    assert "make " not in said and "python -m course --stage 2\n" in said and "python -m course --lab 1\n" in said
+    assert 'Check:  python -m course --file "other.py"' in run("--file", "other.py")
+
+
 def test_a_finished_file_is_told_so_also_when_saved_by_a_windows_editor(file, run):
     file.write_text(SOLUTION, encoding="utf-8-sig", newline="\r\n")
     assert "Your engine is finished" in run()
@@ -260,6 +297,13 @@ def test_a_crash_inside_an_earlier_stage_sends_the_learner_back_to_this_one(file
         7,
     )
     assert "in swap_in" in said and "PagedEngine.grow passed stage 4. So look first at what this stage's" in said
+
+
+def test_ctrl_c_during_a_check_still_ends_it(file):
+    with pytest.raises(KeyboardInterrupt):
+        problem(
+            file, changed(1, "    group =", "    import signal; signal.raise_signal(signal.SIGINT)\n    group ="), 1
+        )
 
 
 def test_a_loop_that_never_ends_is_stopped_and_shown(file, monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 from course import report, solution, working_copy
 from course.stages import STAGE_OF, STAGES
 
-OLD_SOLUTION = Path(__file__).with_name("ten_stages.txt").read_text()
+OLD_SOLUTION = Path(__file__).with_name("ten_stages.txt").read_text("utf-8")
 OLD_TASKS = {name: number for name, number in STAGE_OF.items() if number <= 7}
 OLD_TASKS |= {"guess_by_lookup": 8, "SpeculatingEngine.verify": 8, "ShardedModel.shard": 9}
 OLD_TASKS |= {"ShardedModel.project_back": 9, "prefill": 10, "decode_step": 10}
