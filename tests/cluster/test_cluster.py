@@ -1,13 +1,14 @@
 """The driver's guards, one by one. The ranks are scripted and the clock is ours, so that each race can be staged."""
 
 from concurrent.futures import Future
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from minidist.cluster import cluster as module
 from minidist.cluster.cluster import Cluster, Received
-from minidist.cluster.handshake import Join
+from minidist.cluster.handshake import Dismiss, Join
 from minidist.cluster.wire import Failure
 from minidist.common import plans
 from minidist.common.errors import EngineError, InvalidArgument
@@ -34,7 +35,8 @@ class Stage:
     def __init__(self, monkeypatch, **options):
         self.now, self.posted, self.events, self.beating, self.has_requests = 0.0, [], [], {}, False
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
-        monkeypatch.setattr(module, "Listener", lambda *_: None)
+        monkeypatch.setattr(module, "Listener", lambda *_: Link())
+        monkeypatch.setattr(module, "Link", Link)
         options = EngineOptions(listen="127.0.0.1:1", step_timeout=TIMEOUT, join_timeout=20, **options)
         self.cluster = Cluster(plans.Assignment("", None, options), None, self)
         self.replicas = self.cluster._replicas
@@ -261,3 +263,20 @@ def test_an_update_goes_on_without_a_replica_that_was_given_up(stage):
     world.hear(link, plans.WeightsLoaded(None))
     world.hear(link, READY)
     assert done.result(0) is None
+
+
+def test_a_worker_that_exits_before_it_connects_is_found_at_once(stage, monkeypatch):
+    world = stage().serve()
+    world.hear(world.links(0)[0], None)
+    monkeypatch.setattr(world.replicas[0].ranks[0].slot, "exit_cause", lambda: "exited with status 1")
+    world.run(0)
+    assert world.replicas[0].last_failure.endswith("exited with status 1")
+
+
+def test_only_replicas_that_decode_load_the_draft_model_and_closing_dismisses_every_host(stage):
+    world = stage(prefill="tp=1", decode="tp=1")
+    world.cluster._base = replace(world.cluster._base, draft="a draft model")
+    world.serve()
+    assert [world.links(replica)[0].sent[0].draft for replica in (0, 1)] == [None, "a draft model"]
+    world.cluster.close()
+    assert [supervisor.sent[-1] for supervisor in world.supervisors] == [Dismiss(), Dismiss()]

@@ -37,3 +37,9 @@ def test_a_new_field_that_changes_with_every_step_reaches_the_workers():
 
 def test_what_is_named_as_sent_once_exists():
     assert set(SENT_ONCE["sampling"]) < set(Sampling._fields) and set(SENT_ONCE["extras"]) < set(Extras._fields)
+
+
+def test_a_chunk_that_does_not_sample_leaves_what_both_ends_remember_alone():
+    encoder, decoder = PlanEncoder(1), PlanDecoder(1)
+    for plan in (at_step(0), StepPlan([], [Chunk([1, 2], 0, [[3], [4]], seq_id=7)]), at_step(1)):
+        assert decoder.decode(encoder.encode(plan)) == plan

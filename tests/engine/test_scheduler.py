@@ -49,7 +49,7 @@ class World:
 
     def __init__(self, device_blocks, cpu_blocks, draft=False, kinds="full", spare=8, **options):
         self.options, self.spec = (
-            EngineOptions(**options),
+            EngineOptions(**{"speculative_config": {"method": "none"}} | options),
             replace(SPECS[kinds], keeps_all_keys=draft and kinds == "window"),
         )
         self.loop = Loop(self, self.options, itertools.count().__next__)
