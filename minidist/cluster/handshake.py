@@ -15,6 +15,7 @@ from minidist.cluster.link import Link, cluster_key
 from minidist.common.errors import InvalidArgument
 from minidist.common.options import EngineOptions, parse_address
 from minidist.model.loading.files import ModelFiles
+from minidist.platform import HAS_LIBUV, LOOPBACK
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ class Listener:
     """The driver's listening socket."""
 
     def __init__(self, model: str, files: ModelFiles, options: EngineOptions) -> None:
-        self.host, port = parse_address("listen", options.listen) if options.listen else ("127.0.0.1", 0)
+        self.host, port = parse_address("listen", options.listen) if options.listen else (LOOPBACK, 0)
         self.key = cluster_key() if options.listen else secrets.token_hex(32)
         name = os.path.abspath(files.folder) if os.path.isdir(os.path.expanduser(model)) else model
         self._welcome = Welcome(name, options)
@@ -67,7 +68,12 @@ class Listener:
         listener = self._listen(0)  # Left to itself, a TCPStore listens on every interface.
         port: int = listener.getsockname()[1]
         self._store = TCPStore(
-            self.host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+            self.host,
+            port,
+            is_master=True,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+            use_libuv=HAS_LIBUV,
         )
         return port
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 from minidist.cluster.link import KEY_VARIABLE
+from minidist.platform import OWN_PROCESS_GROUP
 
 
 class Launcher:
@@ -34,7 +35,7 @@ class Launcher:
         try:
             # In a process group of its own it gets no Ctrl-C, and gets a SIGHUP if it is stopped when we die.
             self._process = subprocess.Popen(
-                [*self._command, ticket], env=self._environment, stdin=subprocess.DEVNULL, stdout=2, process_group=0
+                [*self._command, ticket], env=self._environment, stdin=subprocess.DEVNULL, stdout=2, **OWN_PROCESS_GROUP
             )
         except OSError as error:
             self._failure = error

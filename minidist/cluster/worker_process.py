@@ -102,10 +102,8 @@ class WorkerProcess:
     def _on_message(self, message: Any) -> None:
         if message is None:
             os._exit(0)  # The driver has gone. The main thread may be anywhere, even stuck.
-        elif isinstance(message, Transfer):
-            self.transfers.start(message)
-        elif isinstance(message, CancelTransfer):
-            self.transfers.cancelled.add(message.id)
+        elif isinstance(message, Transfer | CancelTransfer):  # At once, even during a step.
+            self.transfers.obey(message)
         else:
             self.inbox.put(message)
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from minidist.platform import HAS_LIBUV
 from minidist.platform.heartbeat import Heartbeat
 
 # A rank may wait on a slow peer for any length of time. The deadline is the driver's, which sees both of them.
@@ -88,5 +89,7 @@ class Rendezvous:
 
     def _store(self, name: str, timeout: float) -> Any:
         # A connection of its own: one that is waiting for a key blocks every other use of it.
-        client = dist.TCPStore(self.store_host, self.store_port, timeout=timedelta(seconds=timeout))
+        client = dist.TCPStore(
+            self.store_host, self.store_port, timeout=timedelta(seconds=timeout), use_libuv=HAS_LIBUV
+        )
         return dist.PrefixStore(name, client)

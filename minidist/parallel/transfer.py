@@ -5,6 +5,8 @@ memory, and writes it into its pool between two steps. Only that write holds up 
 
 Each pair of ranks has a *channel*: a two-rank gloo group and a thread, so a dead peer holds up its own channel only.
 A failure breaks a gloo group for good. The driver then raises the generation, which gives the pair a new channel.
+The end that fails reports every piece that it drops. So nothing depends on the other end noticing, which outside Linux
+it does only at its timeout.
 """
 
 from collections.abc import Callable
@@ -14,7 +16,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from minidist.common.plans import Assignment, Piece, PieceDone, Transfer
+from minidist.common.plans import Assignment, CancelTransfer, Piece, PieceDone, Transfer
 from minidist.parallel.groups import Group, Rendezvous
 
 if TYPE_CHECKING:
@@ -39,7 +41,7 @@ class Channel:
                 return
             except Exception as error:
                 self._broken_by = repr(error)
-                self._group = None  # That closes its sockets, and so the peer stops waiting too.
+                self._group = None  # That closes its sockets.
         on_error(self._broken_by)
 
 
@@ -55,9 +57,16 @@ class Transfers:
         self._assignment, self._pool_of, self._rendezvous = assignment, pool_of, rendezvous
         self._between_steps, self._report = between_steps, report
         self._channels: dict[str, Channel] = {}
-        self.cancelled: set[int] = set()
+        self._cancelled: set[int] = set()
+        self._timeout = assignment.options.step_timeout
 
-    def start(self, transfer: Transfer) -> None:
+    def obey(self, order: Transfer | CancelTransfer) -> None:
+        if isinstance(order, CancelTransfer):
+            self._cancelled.add(order.id)
+        else:
+            self._start(order)
+
+    def _start(self, transfer: Transfer) -> None:
         """Every rank of both replicas gets the order, and takes the pieces that are its own."""
         role, move = (SENDER, self._send) if transfer.source == self._assignment.replica else (RECEIVER, self._receive)
         for piece in transfer.pieces:
@@ -76,7 +85,7 @@ class Transfers:
         staged = group.receive(pool.staging(len(blocks), *piece.received), SENDER, tag=transfer.id % TAGS)
 
         def write() -> None:
-            if transfer.id not in self.cancelled:
+            if transfer.id not in self._cancelled:  # If it is, the blocks may be another sequence's by now.
                 pool.write(blocks, *piece.received, staged)
 
         # Any plan that reads these blocks is sent after our report, and so queues behind this write.
@@ -89,7 +98,7 @@ class Transfers:
         if channel is None or channel.generation != transfer.generation:
             if channel:
                 channel.thread.shutdown(wait=False)
-            name, timeout = f"{pair}/{transfer.generation}", self._assignment.options.step_timeout
-            connect = partial(self._rendezvous.gloo, name, role, size=2, timeout=timeout)
+            name = f"{pair}/{transfer.generation}"
+            connect = partial(self._rendezvous.gloo, name, role, size=2, timeout=self._timeout)
             channel = self._channels[pair] = Channel(transfer.generation, connect)
         return channel

@@ -78,7 +78,7 @@ def _numbers(*files: Path) -> list[int]:
 
 def _lines(file: Path) -> list[str]:
     try:
-        return file.read_text(errors="surrogateescape").splitlines()
+        return file.read_text(encoding="utf-8", errors="surrogateescape").splitlines()
     except OSError:  # Not Linux, or a group without this controller.
         return []
 

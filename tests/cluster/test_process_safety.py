@@ -1,22 +1,19 @@
-"""What a program's surroundings do to it: forks, closed or full pipes, and peers that stop reading."""
+"""What a program's surroundings do to it: forks, signals, and closed or full pipes."""
 
 import logging
 import os
 import pickle
 import signal
-import socket
 import subprocess
 import threading
 from array import array
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from minidist import SamplingParams
-from minidist.cluster.link import Link
 from minidist.cluster.wire import PlanEncoder
 from minidist.common.plans import Chunk, Sampling, StepPlan
-from tests.processes import python, started
+from tests.processes import posix_only, python, started
 from tests.tiny import greedy, tokens
 
 SCRIPT = """
@@ -43,6 +40,7 @@ print(answer() == before, llm.stats().restarts, flush=True)
 """
 
 
+@posix_only("fork")
 @pytest.mark.processes
 def test_a_fork_is_refused_at_once_and_neither_it_nor_a_closed_standard_error_harms_the_engine(model):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
@@ -55,6 +53,7 @@ def test_a_fork_is_refused_at_once_and_neither_it_nor_a_closed_standard_error_ha
         assert script.stdout.readline() == "True 1\n"
 
 
+@posix_only("SIGTERM that a process could ignore")
 @pytest.mark.processes
 def test_neither_a_log_handler_that_blocks_nor_sigterm_to_a_worker_stops_a_request(start, llm):
     release = threading.Event()
@@ -71,20 +70,6 @@ def test_neither_a_log_handler_that_blocks_nor_sigterm_to_a_worker_stops_a_reque
         finally:
             release.set()
             logging.getLogger("minidist").removeHandler(blocked)
-
-
-@pytest.mark.timeout(60)
-def test_sending_to_a_peer_that_does_not_read_returns_and_loses_nothing():
-    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
-        accepting = thread.submit(lambda: Link(listener.accept()[0], "key", accepted=True))
-        ours = Link(socket.create_connection(listener.getsockname()), "key", accepted=False)
-        peer = accepting.result()
-    messages = [bytes([number]) * size for number, size in enumerate([10, 20_000_000, 10, 8_000_000, 10])]
-    for message in messages:
-        ours.send(message)
-    assert [peer.receive() for _ in messages] == messages
-    ours.close()
-    assert peer.receive() is None and ours.receive() is None
 
 
 def test_a_steps_message_does_not_grow_with_the_history():

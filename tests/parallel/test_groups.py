@@ -16,9 +16,8 @@ EXCHANGES = {
 
 
 @pytest.mark.parametrize("exchange", EXCHANGES.values(), ids=EXCHANGES)
-def test_a_rank_whose_peer_has_already_gone_does_not_take_the_blame(exchange):
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    rendezvous, heartbeat = Rendezvous("127.0.0.1", store.port, "127.0.0.1"), Heartbeat()
+def test_a_rank_whose_peer_has_already_gone_does_not_take_the_blame(rendezvous, exchange):
+    heartbeat = Heartbeat()
     with ThreadPoolExecutor() as pool:
         joining = pool.submit(rendezvous.gloo, "pair", 1, 2, 10)
         group = rendezvous.gloo("pair", 0, 2, 10, heartbeat)
