@@ -4,6 +4,8 @@ The names in `__all__` are the public Python API. Everything else is internal an
 Importing this package imports neither torch nor transformers, so that workers and `--help` start quickly.
 """
 
+from minidist.platform import requirements  # noqa: F401  # isort: skip
+
 from minidist.common.errors import EngineError
 from minidist.common.flags import EngineArgs
 from minidist.common.outputs import CompletionOutput, Delta, Logprob, RequestOutput, Stats, ToolCall, WorkerInfo

@@ -52,6 +52,7 @@ done > sysroot/proc/cpuinfo
 cat > python <<END
 #!/bin/sh
 export PYTHONHOME="$DIR/sysroot/usr" PYTHONPATH="$DIR/site:\${CHECKOUT:-$REPO}" PYTHONPYCACHEPREFIX="$DIR/pyc"
+unset PYTHONDONTWRITEBYTECODE # The wheels were installed without bytecode, and compiling torch is slow.
 exec "$DIR/qemu/usr/bin/qemu-aarch64-static" -cpu "\${QEMU_CPU:-neoverse-n1}" -L "$DIR/sysroot" -0 "$DIR/python" \\
     "$DIR/sysroot/usr/bin/python3.11" "\$@"
 END

@@ -36,6 +36,7 @@ export WINEPREFIX="$DIR/prefix" WINEDEBUG=-all WINEPATH="Z:$DIR/env;Z:$DIR/env/L
 export WINEDLLOVERRIDES="ucrtbase,vcruntime140,vcruntime140_1,msvcp140,vcomp140=n,b;mscoree,mshtml="
 export PYTHONPATH="Z:\${CHECKOUT:-$PWD}" PYTHONPYCACHEPREFIX="Z:$DIR/pyc"
 export HF_HOME="Z:\${HF_HOME:-\$HOME/.cache/huggingface}" HF_HUB_OFFLINE=1
+unset PYTHONDONTWRITEBYTECODE # The wheels were installed without bytecode, and compiling torch is slow.
 exec wine "$DIR/env/python.exe" "\$@"
 END
 chmod +x "$DIR/python"
