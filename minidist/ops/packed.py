@@ -1,5 +1,9 @@
 """Linear layers for x86 CPUs. The weight is laid out once, in the order in which a kernel reads it."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -12,6 +16,13 @@ from minidist.platform.devices import cpu_has
 # On AMD's Zen 4, oneDNN takes longer for one or two rows of bf16 than for four. On Zen 5 one row already runs at the
 # speed of memory, and padding only costs time. The later CPUs are those with AVX-VNNI.
 LEAST_BF16_ROWS = 4
+ON_X86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+HAS_FBGEMM = ON_X86 and "fbgemm" in torch.backends.quantized.supported_engines  # torch for Windows has only oneDNN.
+
+
+def bare(op: Any) -> Callable[..., Tensor]:
+    """One of `torch.ops`, without the search of its arguments for overrides, which takes 20 us for a packed weight."""
+    return partial(torch._C._dispatch_call_boxed, op.default._handle)
 
 
 class PackedLinear(Linear):
@@ -22,7 +33,7 @@ class PackedLinear(Linear):
 
     def __init__(self, weight: Weight) -> None:
         self._packed, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight.data), weight.bias
-        self._kernel = torch.ops.mkldnn._linear_pointwise.default._op  # Without its Python wrapper: 4% of a decode.
+        self._kernel = bare(torch.ops.mkldnn._linear_pointwise)
         pads = weight.data.dtype == torch.bfloat16 and cpu_has("avx512_bf16") and not cpu_has("avx_vnni")
         self._least_rows = LEAST_BF16_ROWS if pads else 0
         self.nbytes = weight.nbytes
@@ -31,12 +42,11 @@ class PackedLinear(Linear):
         rows = x.shape[0]
         if rows < self._least_rows:
             return self(F.pad(x, (0, 0, 0, self._least_rows - rows)))[:rows]
-        y: Tensor = self._kernel(x, self._packed, self._bias, "none", (), None)
-        return y
+        return self._kernel(x, self._packed, self._bias, "none", (), None)
 
 
 class HalfLinear(Linear):
-    """For a 16-bit checkpoint that runs in float32. The kernel widens the weight as it reads it: half the bytes.
+    """For a 16-bit checkpoint that runs in float32. FBGEMM widens the weight as it reads it: half the bytes.
 
     Packing a large matrix is slow. In slabs it would be quicker, but then every step would pay for the extra calls.
     """
@@ -47,12 +57,11 @@ class HalfLinear(Linear):
         # Packing wants float32. NumPy asks for huge pages, which makes this passing copy several times as fast.
         wide = torch.from_numpy(np.empty(weight.data.shape, np.float32)).copy_(weight.data)
         self._packed = torch.ops.quantized.linear_prepack_fp16(wide, weight.bias)
-        self._kernel = torch.ops.quantized.linear_dynamic_fp16.default._op
+        self._kernel = bare(torch.ops.quantized.linear_dynamic_fp16)
         self.nbytes = weight.nbytes - weight.data.nbytes + wide.nbytes // 2
 
     def __call__(self, x: Tensor) -> Tensor:
-        y: Tensor = self._kernel(x, self._packed)
-        return y
+        return self._kernel(x, self._packed)
 
 
 def fits_half(data: Tensor) -> bool:

@@ -6,22 +6,29 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from minidist.ops import quantized_cpu, quantized_cuda
+from minidist.ops import quantized_cuda
+from minidist.ops.int4_cpu import Int4Linear, KleidiInt4Linear
+from minidist.ops.int8_cpu import FbgemmInt8Linear, OnednnInt8Linear, WideningInt8Linear
 from minidist.ops.linear import Linear
-from minidist.ops.packed import HalfLinear, PackedLinear, fits_half
+from minidist.ops.packed import HAS_FBGEMM, ON_X86, HalfLinear, PackedLinear, fits_half
 from minidist.ops.probe import agrees
-from minidist.ops.quantized import QuantizedLinear, TunedLinear
+from minidist.ops.quantized import QuantizedLinear, TunedLinear, WideningInt4Linear
 from minidist.ops.weight import Weight, quantize
 from minidist.platform import tuned
+from minidist.platform.devices import cpu_has
 
 
 def make_linear(weight: Weight, dtype: torch.dtype, exact: bool = False) -> Linear:
     """A layer for inputs of `dtype`. With `exact`, none that rounds its inputs or rounds its weight again."""
     device = weight.data.device
     if weight.scale is None:
-        if keeps_16_bits(device, dtype) and fits_half(weight.data):
-            return HalfLinear(weight)
-        kind = PackedLinear if _packs(PackedLinear, device, dtype) else Linear
+        if keeps_16_bits(device, dtype):
+            if HAS_FBGEMM and works(HalfLinear, device, dtype):
+                if fits_half(weight.data):
+                    return HalfLinear(weight)
+            elif weight.data.itemsize == 2:
+                return QuantizedLinear(weight)  # It widens a slab at a time, and so needs no more memory.
+        kind = PackedLinear if _packs(device, dtype) else Linear
         return kind(weight._replace(data=weight.data.to(dtype)))
     if tuned() and not exact:
         for layer in tuned_layers(device):
@@ -32,7 +39,7 @@ def make_linear(weight: Weight, dtype: torch.dtype, exact: bool = False) -> Line
 
 def keeps_16_bits(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether a matrix that was saved in 16 bits can stay so, although the model runs in `dtype`."""
-    return dtype == torch.float32 and _packs(HalfLinear, device, dtype)
+    return tuned() and device.type == "cpu" and dtype == torch.float32
 
 
 def tokens_per_read(device: torch.device, dtype: torch.dtype, bits: int) -> int:
@@ -43,19 +50,37 @@ def tokens_per_read(device: torch.device, dtype: torch.dtype, bits: int) -> int:
     if device.type != "cpu":
         return 128
     if bits >= 16:
-        in_bf16 = dtype == torch.bfloat16 and _packs(PackedLinear, device, dtype)
+        in_bf16 = dtype == torch.bfloat16 and _packs(device, dtype)
         return (PackedLinear if in_bf16 else Linear).tokens_per_read
     layers = (layer for layer in tuned_layers(device) if tuned() and layer.format == f"int{bits}")
     return next((layer for layer in layers if works(layer, device, dtype)), QuantizedLinear).tokens_per_read
 
 
-def tuned_layers(device: torch.device) -> tuple[type[TunedLinear], ...]:
-    return quantized_cpu.LAYERS if device.type == "cpu" else quantized_cuda.LAYERS
+def tuned_layers(device: torch.device) -> list[type[TunedLinear]]:
+    """Those that this device should be able to run, the fastest first. Only if one of them fails is that logged."""
+    offered: dict[type[TunedLinear], bool]
+    if device.type == "cpu":
+        has_vnni = any(map(cpu_has, ("avx512_vnni", "avx_vnni", "amx_int8")))
+        offered = {
+            OnednnInt8Linear: ON_X86 and (has_vnni or not HAS_FBGEMM),
+            FbgemmInt8Linear: HAS_FBGEMM,
+            WideningInt8Linear: True,
+            KleidiInt4Linear: torch.backends.kleidiai.is_available() and cpu_has("dot"),
+            Int4Linear: True,
+        }
+    else:
+        capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+        offered = {
+            quantized_cuda.CudaFp8Linear: capability >= (8, 9),
+            quantized_cuda.CudaInt8Linear: device.type == "cuda",
+            quantized_cuda.CudaInt4Linear: capability >= (8, 0),
+            WideningInt4Linear: True,
+        }
+    return [layer for layer, runs in offered.items() if runs]
 
 
-def _packs(kind: type[Linear], device: torch.device, dtype: torch.dtype) -> bool:
-    on_x86 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return tuned() and on_x86 and works(kind, device, dtype)
+def _packs(device: torch.device, dtype: torch.dtype) -> bool:
+    return tuned() and device.type == "cpu" and ON_X86 and works(PackedLinear, device, dtype)
 
 
 def _works(kind: type[Linear], device: torch.device, dtype: torch.dtype) -> bool:
@@ -72,7 +97,8 @@ def _works(kind: type[Linear], device: torch.device, dtype: torch.dtype) -> bool
         reference, tolerance = QuantizedLinear, 0.06 if kind.format == "fp8" else 0.03
         if kind.format == "int4":
             weight, x = cases[-1]
-            cases += [(weight._replace(scale=random(80, n).float() / 8, zero=None), x) for n in (2, 8)]
+            plain = [weight._replace(scale=random(80, n).float() / 8, zero=None, rotation=0) for n in (2, 8)]
+            cases += [(other, x) for other in plain if kind.takes(other)]
 
     def run(layer: type[Linear]) -> Tensor:
         return torch.cat([layer(weight)(x[:rows]) for weight, x in cases for rows in (1, 70)])

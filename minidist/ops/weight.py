@@ -3,6 +3,7 @@
 A scale for the tensor, for a row or for a block is the same thing, repeated. So is an ordinary matrix, with no scale.
 """
 
+import math
 from functools import cache
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ FP8_MAX = 448
 SMALLEST_PEAK = 1e-20
 NIBBLES = torch.uint8  # Two 4-bit numbers a byte, each plus 8. The low halves are a row's first half.
 GROUP_SIZES = (256, 128, 64, 32)  # Those that torch's 4-bit ops take.
-INT4_RANGES = (1, 0.94, 0.88)  # Shares of a group's range. A narrower one clips its ends, but rounds the rest finer.
+INT4_RANGE = 0.97  # The share of a group's range that its levels span. That clips its ends, but rounds the rest finer.
 
 
 class Weight(NamedTuple):
@@ -31,6 +32,10 @@ class Weight(NamedTuple):
     @property
     def columns(self) -> int:
         return self.data.shape[1] * (2 if self.data.dtype == NIBBLES else 1)
+
+    @property
+    def inputs(self) -> int:
+        return self.columns if self.places is None else len(self.places)
 
     @property
     def nbytes(self) -> int:
@@ -68,7 +73,7 @@ def dequantize(weight: Weight, rows: Tensor | slice, dtype: torch.dtype) -> Tens
     """Some rows as ordinary numbers, [rows, columns]. They are still in their places, and rotated."""
     data = weight.data[rows]
     if weight.scale is None:
-        return data.to(dtype)
+        return data.to(dtype, copy=True)
     scale = weight.scale[rows]
     if data.dtype == NIBBLES:
         data = from_nibbles(data)
@@ -102,14 +107,16 @@ def quantize(weight: Weight, name: str) -> Weight:
     rotated = name != "fp8"  # Integers have no exponent, so they need the rotation and the outliers.
     if weight.data.dtype == dtype and bool(weight.rotation) == rotated:
         return weight
-    inputs = weight.columns if weight.places is None else len(weight.places)
+    inputs = weight.inputs
     run = next((size for size in sizes if -inputs % size <= inputs // 16), sizes[-1])  # With little padding.
     padding = -inputs % run
     kept = _outlier_inputs(weight, min(32, inputs // 128) if rotated else 0)
 
     def convert(rows: slice) -> tuple[Tensor, ...]:
         wide = widen(weight, rows, torch.float32)
-        return wide[:, kept].bfloat16(), *encode(F.pad(wide, (0, padding)).index_fill_(1, kept, 0), run)
+        outliers = wide.index_select(1, kept).bfloat16()
+        wide.index_fill_(1, kept, 0)
+        return outliers, *encode(F.pad(wide, (0, padding)) if padding else wide, run)
 
     outliers, data, scale, *zero = (torch.cat(parts) for parts in zip(*map(convert, slabs(weight)), strict=True))
     places = torch.arange(inputs) if padding else None
@@ -126,7 +133,7 @@ def _outlier_inputs(weight: Weight, count: int) -> Tensor:
         return torch.empty(0, dtype=torch.int64, device=weight.data.device)
     peaks = squares = torch.zeros(1, device=weight.data.device)
     for rows in slabs(weight):
-        squared = widen(weight, rows, torch.float32).square()
+        squared = widen(weight, rows, torch.float32).square_()
         peaks, squares = torch.maximum(peaks, squared.amax(0)), squares + squared.sum(0)
     return (peaks / squares.clamp_min(1e-30)).topk(count).indices
 
@@ -146,22 +153,24 @@ def _to_fp8(wide: Tensor, run: int) -> tuple[Tensor, ...]:
 
 
 def _to_int4(wide: Tensor, run: int) -> tuple[Tensor, ...]:
-    """Each group's 16 levels are spread over whichever of a few ranges leaves it the least error."""
+    """Each group's 16 levels span its range, and are shifted by part of a step to where they leave the least error."""
     groups = rotate(wide, run).view(len(wide), -1, run)
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     middle = (low + high) / 2
-    step = (high - low).clamp_min_(SMALLEST_PEAK).maximum(middle.abs() / 8) / 15
-    groups -= middle
+    span = ((high - low) * INT4_RANGE).clamp_min_(SMALLEST_PEAK).maximum(middle.abs() / 8)
+    scale = (span / 15).bfloat16().float()  # As the kernels keep it.
+    steps = groups.div_(scale)
 
-    def levels(scale: Tensor) -> Tensor:
-        return (groups / scale).floor_().clamp_(-8, 7)  # Level n stands for (n + 1/2) * scale.
+    def closeness(shift: float) -> Tensor:
+        """How much nearer than by chance the numbers lie to levels with this shift."""
+        moved = steps - shift
+        return run / 4 - moved.sub_(moved.round()).abs_().sum(-1, keepdim=True)
 
-    # The kernels keep scales in bfloat16, so we round with the scales that they will use.
-    scales = torch.stack([(step * share).bfloat16().float() for share in INT4_RANGES])
-    errors = torch.stack([(levels(scale).add_(0.5).mul_(scale) - groups).norm(dim=-1) for scale in scales])
-    scale = scales.gather(0, errors.min(0).indices[None, ..., None])[0]
-    zero = -0.5 - middle / scale
-    return to_nibbles(levels(scale).to(torch.int8).flatten(1)), scale.flatten(1), zero.flatten(1)
+    # That is nearly a sine wave in the shift. Two samples give its phase, and so its peak, with no search.
+    shift = torch.atan2(closeness(0.25), closeness(0)) / math.tau
+    lowest = (middle / scale - 7.5 - shift).round_() + shift  # The first level, in steps.
+    levels = steps.add_(0.5 - lowest).clamp_(0, 15).to(torch.int8)
+    return to_nibbles(levels.sub_(8).flatten(1)), scale.flatten(1), (-8 - lowest).flatten(1)
 
 
 def largest(x: Tensor) -> Tensor:
@@ -175,7 +184,7 @@ def rotate(x: Tensor, size: int) -> Tensor:
     Done to both a weight and its input, it leaves their product as it was. But one huge channel is spread over its
     whole run, and so no longer sets a scale at which all the others round to nothing.
     """
-    return (x.reshape(-1, size) @ hadamard(size, x.dtype, x.device)).view(x.shape) if size else x
+    return torch.mm(x.reshape(-1, size), hadamard(size, x.dtype, x.device)).view_as(x) if size else x
 
 
 @cache
@@ -194,7 +203,7 @@ def spread(x: Tensor, places: Tensor, columns: int) -> Tensor:
 
 def slabs(weight: Weight) -> list[slice]:
     """Rows to widen at a time: no wide copy of a large matrix ever exists, and a CPU keeps the slab in its cache."""
-    count = max(1, (2**18 if weight.data.is_cpu else 2**25) // weight.columns)
+    count = max(1, (2**18 * torch.get_num_threads() if weight.data.is_cpu else 2**25) // weight.columns)
     return [slice(start, start + count) for start in range(0, len(weight.data), count)]
 
 
@@ -204,7 +213,15 @@ def to_nibbles(numbers: Tensor) -> Tensor:
 
 
 def from_nibbles(data: Tensor) -> Tensor:
-    return torch.cat([data & 15, data >> 4], dim=1).view(torch.int8).sub_(8)
+    return split_nibbles(data).view(torch.int8).sub_(8)
+
+
+def split_nibbles(data: Tensor) -> Tensor:
+    """[rows, bytes] to [rows, 2 * bytes]: the low halves, and then the high ones, from 0 to 15."""
+    halves = data.new_empty(len(data), 2, data.shape[1])
+    torch.bitwise_and(data, 15, out=halves[:, 0])
+    torch.bitwise_right_shift(data, 4, out=halves[:, 1])
+    return halves.flatten(1)
 
 
 def _ceil_div(counts: Tensor, size: int) -> Tensor:

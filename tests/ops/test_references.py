@@ -1,25 +1,33 @@
 """Linear layers, norms and experts against their references. Each test also names the layer that must be chosen."""
 
 import platform
+import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from minidist.model.decoder import MLP, Mixture
-from minidist.ops import pick_linear
+from minidist.ops import int8_cpu, pick_linear, quantized_cuda
 from minidist.ops.experts import GroupedExperts, LoopedExperts, grouping_works
+from minidist.ops.int4_cpu import Int4Linear, KleidiInt4Linear
+from minidist.ops.int8_cpu import FbgemmInt8Linear, OnednnInt8Linear, WideningInt8Linear
 from minidist.ops.linear import Linear
 from minidist.ops.norm import ShortRMSNorm, rms_norm
 from minidist.ops.packed import HalfLinear, PackedLinear
 from minidist.ops.pick_linear import make_linear, tokens_per_read
-from minidist.ops.quantized import QuantizedLinear
-from minidist.ops.quantized_cpu import Int4Linear, Int8Linear, WideningInt8Linear
-from minidist.ops.weight import FP8, Weight, dequantize, from_groups, quantize, rotate, widen
+from minidist.ops.quantized import QuantizedLinear, WideningInt4Linear
+from minidist.ops.weight import FP8, Weight, dequantize, from_groups, quantize, rotate, to_nibbles, widen
 
 # Asked of the machine, and not of our own probes: if one of those fails here, so must a test.
 ON_X86 = platform.machine() in ("x86_64", "AMD64") and torch.cpu._is_avx2_supported()
 x86 = pytest.mark.skipif(not ON_X86, reason="These kernels need an x86 CPU with AVX2.")
+WITH_FBGEMM = ON_X86 and sys.platform != "win32"
+fbgemm = pytest.mark.skipif(not WITH_FBGEMM, reason="torch has FBGEMM only for x86, and not on Windows.")
+ON_ARM = platform.machine() in ("aarch64", "arm64")
+INT8 = FbgemmInt8Linear if WITH_FBGEMM else OnednnInt8Linear if ON_X86 else WideningInt8Linear  # For a small matrix.
+INT4 = KleidiInt4Linear if ON_ARM else Int4Linear
+INTEGER_LAYERS = [pytest.param(FbgemmInt8Linear, marks=fbgemm), pytest.param(OnednnInt8Linear, marks=x86)]
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +64,7 @@ def test_a_packed_layer_agrees_with_its_reference(dtype):
         assert error(layer(x), Linear(weight)(x)) < (1e-5 if dtype == torch.float32 else 0.02)
 
 
-@x86
+@fbgemm
 @pytest.mark.parametrize(
     ("saved", "size", "kind"),
     [
@@ -78,14 +86,22 @@ def test_a_float32_layer_keeps_16_bits_only_where_nothing_is_lost(saved, size, k
         assert error(layer(x), F.linear(x.double(), weight.data.double(), weight.bias.double())) < 1e-6
 
 
-@x86
+@pytest.mark.parametrize("saved", [torch.bfloat16, torch.float16])
+def test_without_fbgemm_a_float32_layer_still_keeps_16_bits_and_warns_of_nothing(saved, monkeypatch, caplog):
+    monkeypatch.setattr(pick_linear, "HAS_FBGEMM", False)
+    weight = Weight(torch.randn(4201, 70).to(saved), None, torch.randn(4201))
+    layer, x = make_linear(weight, torch.float32), torch.randn(9, 70)
+    assert layer.nbytes == weight.nbytes and not caplog.text
+    assert error(layer(x), F.linear(x.double(), weight.data.double(), weight.bias.double())) < 1e-6
+
+
 @pytest.mark.parametrize("saved", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("step", [1e-8, 5e-7, 1e-5])
 def test_a_float32_layer_keeps_a_trainers_smallest_step(saved, step):
     before = torch.randn(300, 64) / 50
     before[0, 0] = 20
     before = before.to(saved).float()
-    assert type(make_linear(Weight(before), torch.float32)) is HalfLinear
+    assert isinstance(make_linear(Weight(before), torch.float32), HalfLinear) == WITH_FBGEMM
     for rows in (slice(None), slice(-1, None)):
         after = before.clone()
         after[rows] += step
@@ -98,20 +114,66 @@ def test_fewer_draft_tokens_pay_in_4_bits_than_in_16_and_most_on_a_gpu():
     assert 0 < in_4 < in_16 < on_gpu
 
 
-@x86
 @pytest.mark.parametrize("inputs", [192, 75])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("name", "kind"), [("int8", Int8Linear), ("fp8", Int8Linear), ("int4", Int4Linear)])
-def test_a_quantized_layer_agrees_with_its_reference(name, kind, dtype, inputs):
+@pytest.mark.parametrize(("name", "kind"), [("int8", INT8), ("fp8", INT8), ("int4", INT4)])
+def test_a_quantized_layer_agrees_with_its_reference(name, kind, dtype, inputs, caplog):
     weight = quantize(random_weight(421, inputs, dtype), name)
     layer = make_linear(weight, dtype)
-    assert type(layer) is kind
+    assert type(layer) is kind and not caplog.text
     assert layer.nbytes < 1.05 * weight.nbytes
-    for rows in (1, 3, 9, 40, 100):
+    for rows in (1, 3, 9, 40) if kind is Int4Linear else (1, 3, 9, 40, 100):  # A test below has its many rows.
         x = torch.randn(rows, 2 * inputs).to(dtype)[:, :inputs]
         before, y = x.clone(), layer(x)
         assert y.dtype == dtype and y.is_contiguous() and torch.equal(x, before)
         assert error(y, QuantizedLinear(weight)(x)) < 0.015
+
+
+@x86
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_with_vnni_a_large_matrix_gets_onednns_product(dtype, monkeypatch, caplog):
+    """Without VNNI the product is slower, but gives the same sums, since no pair of weights can saturate it."""
+    for module in (pick_linear, int8_cpu):
+        monkeypatch.setattr(module, "cpu_has", lambda feature: feature in ("avx512_vnni", "avx512_bf16"))
+    monkeypatch.setattr(OnednnInt8Linear, "LEAST_WEIGHTS", 50_000)
+    assert type(make_linear(quantize(random_weight(64, 192, dtype), "int8"), dtype)) is INT8
+    weight = quantize(random_weight(421, 192, dtype), "int8")
+    layer = make_linear(weight, dtype)
+    assert type(layer) is OnednnInt8Linear and layer.nbytes < 1.05 * weight.nbytes and not caplog.text
+    for x in (torch.randn(rows, 192).to(dtype) for rows in (1, 3, 40)):
+        assert layer(x).dtype == dtype and error(layer(x), QuantizedLinear(weight)(x.float())) < 0.015
+
+
+@pytest.mark.parametrize("inputs", [64, 75, 256])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", [Int4Linear, KleidiInt4Linear, WideningInt4Linear])
+def test_a_4_bit_layer_adds_next_to_nothing_to_the_error_of_its_weights(kind, dtype, inputs):
+    """Some round their inputs to 8 bits, and for many rows their weights too."""
+    full = random_weight(1100, inputs, dtype)  # More than one slab.
+    weight = quantize(full, "int4")
+    layer = kind(weight)
+    for x in (torch.randn(rows, inputs).to(dtype) for rows in (8, 41)):
+        y, exact = layer(x), F.linear(x.float(), full.data.float(), full.bias.float())
+        assert y.dtype == dtype and y.is_contiguous()
+        assert error(y, exact) < 1.03 * error(QuantizedLinear(weight)(x.float()), exact)
+
+
+@pytest.mark.parametrize(("capability", "kinds"), [((7, 5), 1), ((8, 0), 2), ((8, 9), 3)])
+def test_a_card_is_offered_only_the_kernels_that_it_has(capability, kinds, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    by_age = quantized_cuda.CudaInt8Linear, quantized_cuda.CudaInt4Linear, quantized_cuda.CudaFp8Linear
+    *kernels, last = pick_linear.tuned_layers(torch.device("cuda"))
+    assert set(kernels) == set(by_age[:kinds]) and last is WideningInt4Linear
+    assert pick_linear.tuned_layers(torch.device("mps")) == [WideningInt4Linear]
+
+
+def test_shifting_a_groups_levels_leaves_less_error_than_spanning_its_range():
+    data = torch.randn(2000, 64)
+    ours = rotate(widen(quantize(Weight(data), "int4"), slice(None), torch.float32), 64)
+    data = rotate(data, 64)
+    low, high = data.aminmax(dim=1, keepdim=True)
+    step = (high - low) / 15
+    assert error(ours, data) < 0.95 * error(((data - low) / step).round() * step + low, data)
 
 
 @pytest.mark.parametrize(("name", "tolerance"), [("int8", 0.012), ("fp8", 0.035), ("int4", 0.09)])
@@ -122,7 +184,7 @@ def test_the_quantized_reference_stays_close_to_the_weight_before_rounding(name,
     assert error(QuantizedLinear(weight)(x), Linear(full)(x)) < tolerance
 
 
-@x86
+@fbgemm
 @pytest.mark.parametrize("shape", [(4200, 1024), (1030, 1100)])
 def test_a_large_float32_layer_is_exact(shape):
     weight = random_weight(*shape, torch.bfloat16)
@@ -158,7 +220,6 @@ def test_int4_keeps_groups_that_are_constant_or_empty():
     )
 
 
-@x86
 @pytest.mark.parametrize("rows", [5, 150])
 def test_in_four_bits_a_rows_result_does_not_depend_on_what_its_neighbours_hold(rows):
     layer = make_linear(quantize(random_weight(300, 576), "int4"), torch.float32)
@@ -168,9 +229,9 @@ def test_in_four_bits_a_rows_result_does_not_depend_on_what_its_neighbours_hold(
     assert torch.equal(layer(others)[0], layer(x)[0])
 
 
-@x86
-def test_in_eight_bits_a_rows_result_does_not_depend_on_its_neighbours():
-    layer = make_linear(quantize(random_weight(96, 576), "int8"), torch.float32)
+@pytest.mark.parametrize("kind", INTEGER_LAYERS)
+def test_in_eight_bits_a_rows_result_does_not_depend_on_its_neighbours(kind):
+    layer = kind(quantize(random_weight(96, 576), "int8"))
     x = torch.randn(150, 576) * 10 ** torch.linspace(-3, 3, 150)[:, None]
     x[1], x[2], x[3] = 0, torch.nan, torch.inf
     alone = torch.cat([layer(row) for row in x.split(1)])
@@ -181,25 +242,32 @@ def test_in_eight_bits_a_rows_result_does_not_depend_on_its_neighbours():
         torch.testing.assert_close(ours, (alone / sizes)[:rows], rtol=0, atol=1e-6, equal_nan=True)
 
 
-@x86
-def test_integer_sums_never_saturate():
+@pytest.mark.parametrize("kind", INTEGER_LAYERS)
+def test_integer_sums_never_saturate(kind):
     """After the rotation, every weight and every activation is as large as it can be, with the worst signs."""
     signs = torch.tensor([[1.0, 1, 1, 1], [1, -1, 1, -1], [1, 1, -1, -1], [1, 0, 1, 0]]).repeat(1, 16)
     worst = rotate(torch.cat([signs, -signs]), 64)
     weight = quantize(Weight(worst), "int8")
-    assert error(Int8Linear(weight)(worst), QuantizedLinear(weight)(worst)) < 1e-5
+    assert error(kind(weight)(worst), QuantizedLinear(weight)(worst)) < 1e-5
 
 
-@x86
-def test_one_huge_channel_does_not_drown_the_others():
+@pytest.mark.parametrize("number", [-8, 7])
+def test_4_bits_that_are_unpacked_to_8_never_saturate(number):
+    numbers = torch.full((64, 64), number, dtype=torch.int8)
+    weight = Weight(to_nibbles(numbers), torch.rand(64, 1).bfloat16().float(), rotation=64)
+    x = torch.ones(50, 64)  # The rotation leaves a constant row as it is.
+    assert error(Int4Linear(weight)(x), QuantizedLinear(weight)(x)) < 0.01
+
+
+@pytest.mark.parametrize("kind", INTEGER_LAYERS)
+def test_one_huge_channel_does_not_drown_the_others(kind):
     weight, x = random_weight(64, 256), torch.randn(8, 256)
     weight.data[:, 5], x[:, 5] = 0, 200  # Without the rotation, most other channels would round to zero.
     weight = quantize(weight, "int8")
     assert 5 not in weight.outlier_inputs
-    assert error(Int8Linear(weight)(x), QuantizedLinear(weight)(x)) < 0.08
+    assert error(kind(weight)(x), QuantizedLinear(weight)(x)) < 0.08
 
 
-@x86
 @pytest.mark.parametrize(("name", "tolerance"), [("int8", 0.1), ("int4", 0.5)])
 def test_an_input_that_feeds_a_huge_weight_is_not_rounded_at_all(name, tolerance):
     full, x = random_weight(64, 256, torch.bfloat16), torch.randn(8, 256)
@@ -232,15 +300,19 @@ def test_groups_of_any_size_and_order_keep_their_own_scales(seed, bits):
     assert torch.equal(widen(weight, slice(None), torch.float32), expected)
     assert error(make_linear(weight, torch.float32, exact=True)(x), x @ expected.T) < 1e-6
     assert error(make_linear(weight, torch.float32)(x), x @ expected.T) < 0.02
+    assert error(make_linear(weight, torch.float32)(x.repeat(20, 1))[:3], x @ expected.T) < 0.02
+    if bits == 4:
+        assert error(WideningInt4Linear(weight)(x), x @ expected.T) < 1e-6
 
 
+@x86
 def test_slower_layers_run_where_the_private_ops_are_missing(monkeypatch, probe_again, caplog):
-    monkeypatch.setattr(torch.ops, "mkldnn", object())
-    monkeypatch.setattr(torch.ops, "quantized", object())
+    for library in ("mkldnn", "onednn", "quantized"):
+        monkeypatch.setattr(torch.ops, library, object())
     assert type(make_linear(Weight(torch.eye(4)), torch.float32)) is Linear
     weight = quantize(random_weight(421, 75), "int8")
     layer = make_linear(weight, torch.float32)
-    assert type(layer) is WideningInt8Linear and "Not using Int8Linear" in caplog.text
+    assert type(layer) is WideningInt8Linear and f"Not using {INT8.__name__}" in caplog.text
     for x in (torch.randn(rows, 75) for rows in (1, 9, 40)):
         assert error(layer(x), QuantizedLinear(weight)(x)) < 0.01
 
@@ -248,7 +320,8 @@ def test_slower_layers_run_where_the_private_ops_are_missing(monkeypatch, probe_
 def test_an_op_that_gives_wrong_answers_is_dropped_with_a_log_line(monkeypatch, probe_again, caplog):
     real = torch._weight_int4pack_mm_for_cpu
     monkeypatch.setattr(torch, "_weight_int4pack_mm_for_cpu", lambda *arguments: real(*arguments) * 1.1)
-    assert type(make_linear(quantize(random_weight(32, 64), "int4"), torch.float32)) is QuantizedLinear
+    weight = quantize(random_weight(32, 64), "int4")._replace(rotation=0)  # As in a checkpoint.
+    assert type(make_linear(weight, torch.float32)) is QuantizedLinear
     assert "Not using Int4Linear" in caplog.text
 
 
