@@ -71,7 +71,7 @@ class Recorder(Observer):
             "drafts": step.num_draft_tokens,
             "accepted": 0,
             "held": len(scheduler.cache.groups[0].device.ref_counts),
-            "states": len(scheduler.cache.states.device.ref_counts) if scheduler.cache.states else 0,
+            "states": sum(len(group.device.ref_counts) for group in scheduler.cache.groups if group.kind.recurrent),
             "pools": self._changed_pools(),
         }
         self._steps.append(self._in_flight[step])
@@ -93,7 +93,7 @@ class Recorder(Observer):
             "kind": "decode" if seq.output_ids and seq not in self._recomputing else "prefill",
             "start": chunk.start,
             "end": chunk.end,
-            "drafts": max(0, chunk.end - seq.num_tokens),
+            "drafts": chunk.num_drafts,
         }
 
     def _changed_pools(self) -> dict[int, Any]:
@@ -178,7 +178,7 @@ def spans(events: list[tuple[str, float]], now: float) -> list[tuple[str, float,
 
 def write_trace(name: str, trace: dict[str, Any]) -> None:
     if name.lower().endswith(".json"):
-        Path(name).write_text(json.dumps(_trace_events(trace)))
+        Path(name).write_text(json.dumps(_trace_events(trace)), encoding="utf-8")
         return
     # Inside a script element only "<" can start markup, and JSON lets us escape it.
     data = json.dumps(trace, separators=(",", ":")).replace("<", "\\u003c")

@@ -12,11 +12,11 @@ MARKUP = "</script><img src=x onerror=boom()><!--"
 
 
 def spans(file):
-    return [event for event in json.loads(file.read_text())["traceEvents"] if event["ph"] == "X"]
+    return [event for event in json.loads(file.read_text("utf-8"))["traceEvents"] if event["ph"] == "X"]
 
 
 def test_a_json_trace_accounts_for_every_token_and_state(start, tmp_path):
-    with start(trace=str(tmp_path / "t.json"), num_device_blocks=8) as llm:
+    with start(trace=str(tmp_path / "t.json"), num_device_blocks=8, speculative_config={"method": "none"}) as llm:
         llm.generate(prompts(48, 48), greedy(40))
     events = spans(tmp_path / "t.json")
     assert {event["name"] for event in events} == {"step", "queued", "prefill", "decode", "swapped"}
@@ -29,7 +29,7 @@ def test_a_trace_stops_at_its_cap_and_says_so(start, tmp_path, monkeypatch):
     with start(trace=str(tmp_path / "t.json")) as llm:
         llm.generate("a", greedy(40))
     assert sum(event["name"] == "step" for event in spans(tmp_path / "t.json")) == 5
-    assert "5 steps" in json.loads((tmp_path / "t.json").read_text())["otherData"]["capped_at"]
+    assert "5 steps" in json.loads((tmp_path / "t.json").read_text("utf-8"))["otherData"]["capped_at"]
 
 
 def colour(element):
@@ -46,6 +46,7 @@ def assert_fits_a_phone(page):
 def test_the_page_shows_a_split_with_swap_and_keeps_prompts_as_text(start, tmp_path, page):
     with start(trace=str(tmp_path / "t.html"), num_device_blocks=8, decode="tp=1") as llm:
         llm.generate([MARKUP + letter for letter in "abc"], greedy(60))
+        stats = llm.stats()
     requests = []
     page.on("request", lambda request: requests.append(request.url))
     page.goto((tmp_path / "t.html").as_uri())
@@ -60,11 +61,44 @@ def test_the_page_shows_a_split_with_swap_and_keeps_prompts_as_text(start, tmp_p
     assert not prefill_pool.locator(".held, .shared").count() and prefill_pool.locator(".cached").count() == 2
     page.locator(".step.prefill").last.dispatch_event("click", {"clientX": 5000})
     assert "(prefill)" in page.inner_text("#step") and prefill_pool.locator(".shared").count() == 2
+    for lane in range(3):
+        for state in "prefill", "decode":
+            for x in 0, 5000:
+                page.locator(".lane").nth(3 + lane).locator(f".{state}").first.dispatch_event("click", {"clientX": x})
+                assert f"({state})" in page.inner_text("#step") and f"{lane} {state}" in page.inner_text("#chunks")
+    assert re.search(rf"steps, {stats.swap_outs} swaps?, {stats.migrations} KV transfers", page.inner_text("#summary"))
     page.locator("#slider").fill("0")
     page.click("#next")
     assert re.match(r"Step 2 of \d+, on replica .*, at \d+\.\d+\ss, for \d+\.\d\sms", page.inner_text("#step"))
     assert len(requests) == 1
     assert_fits_a_phone(page)
+
+
+@pytest.mark.parametrize("pauses", [1, 100])
+def test_idle_time_is_folded_and_the_briefest_swap_and_transfer_can_be_seen(tmp_path, page, pauses):
+    requests, steps = [], []
+    for lane in range(pauses + 1):
+        at = [150 * lane + time for time in (0, 0.4, 0.40001, 0.7, 0.70001, 1)]
+        life = list(zip(("prefill", "migration", "decode", "swapped", "decode"), at, at[1:], strict=False))
+        requests.append({"id": str(lane), "prompt": "", "output": "", "spans": life})
+        chunk = {"lane": lane, "kind": "prefill", "start": 0, "end": 1, "drafts": 0}
+        steps.append({"replica": 0, "begin": at[0], "end": at[1], "chunks": [chunk], "pools": {}})
+    trace = {"replicas": ["replica 0"], "requests": requests, "steps": steps}
+    recorder.write_trace(str(tmp_path / "t.html"), trace)
+    page.goto((tmp_path / "t.html").as_uri())
+    assert page.inner_text("#summary").endswith(
+        f"{pauses + 1} swaps, {pauses + 1} KV transfers, {150 * pauses + 1}.00 s, of which {149 * pauses}.00 s idle"
+    )
+    widths = page.locator(".track .idle").evaluate_all("bars => bars.map(bar => parseFloat(bar.style.width))")
+    assert len(widths) == pauses and 0 < sum(widths) < 20
+    assert page.locator(".track b").last.inner_text() == f"{150 * pauses + 1}.00 s"
+    for state in ("swapped", "migration") if pauses == 1 else ():
+        bar = page.locator(f".track .{state}").first
+        box = bar.bounding_box()
+        on_top = "(bar, [x, y]) => [1, 2, 3].every(step => document.elementFromPoint(x + step, y + 4) === bar)"
+        assert bar.evaluate(on_top, [box["x"], box["y"]])
+    page.locator(".step.prefill").last.click()
+    assert page.inner_text("#step").startswith(f"Step {pauses + 1} of")
 
 
 def test_a_choice_has_one_name_and_colour_on_its_lane_its_chunks_and_its_blocks(start, tmp_path, page):
@@ -138,7 +172,7 @@ def test_a_touch_tells_a_swaps_time_and_follows_a_block_through_every_step(start
 def test_a_run_names_its_rows_and_says_when_it_reused_them_all(model, tmp_path, page, caplog):
     caplog.set_level("INFO", "minidist")
     long_id = f"{MARKUP} and more, 123456"
-    (tmp_path / "in.csv").write_text(f'key,prompt\n010,one\n"{long_id}",two\n')
+    (tmp_path / "in.csv").write_text(f'key,prompt\n010,one\n"{long_id}",two\n', "utf-8")
     files = {"--input": "in.csv", "--output": "out.jsonl", "--trace": "t.html"}
     command = ["run", "--model", model, "--device", "cpu", "--id-column", "key", "--max-tokens", "2"]
     command += [word for flag, name in files.items() for word in (flag, str(tmp_path / name))]
