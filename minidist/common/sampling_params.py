@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, Strict
 
 from minidist.common import vllm_names
 from minidist.common.errors import InvalidArgument
-from minidist.common.validation import option, plain_json, refuse, validated
+from minidist.common.validation import Json, builtin, option, plain_json, refuse, validated
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 100
@@ -93,7 +93,7 @@ class SamplingParams:
     include_stop_str_in_output: bool = option(False, "Keep the stop string, or the stop token, in the text.")
     ignore_eos: bool = option(False, "Go on past the model's end-of-sequence tokens.")
     presence_penalty: float = option(0.0, "Subtracted from tokens already generated.", ge=-2, le=2)
-    frequency_penalty: float = option(0.0, "The same, for each time that they were.", ge=-2, le=2)
+    frequency_penalty: float = option(0.0, "Subtracted from a token for each time that it was generated.", ge=-2, le=2)
     repetition_penalty: float = option(1.0, "Scales down tokens in the prompt or output.", ge=0.001, le=1000)
     logit_bias: Biases | None = option(None, "Token id to a number, -100 to 100, added to its logit.")
     logprobs: int | None = option(
@@ -102,7 +102,12 @@ class SamplingParams:
         ge=0,
         le=MAX_LOGPROBS,
     )
-    prompt_logprobs: int | None = option(None, "The same for the prompt's tokens.", ge=0, le=MAX_LOGPROBS)
+    prompt_logprobs: int | None = option(
+        None,
+        "Return each prompt token's log-probability and this many of the likeliest tokens'.",
+        ge=0,
+        le=MAX_LOGPROBS,
+    )
     skip_special_tokens: bool = option(True, "Leave special tokens out of the text.")
     logits_processors: dict[str, Any] | None = option(
         None, f"A plugin's logits processor to its argument: at most {MAX_ARGUMENT_BYTES:,} bytes in all."
@@ -124,7 +129,9 @@ class SamplingParams:
         None, "Keep only this many of the prompt's last tokens. -1 keeps what leaves room for the output.", ge=-1
     )
     layer_hooks: dict[str, Any] | None = option(None, "A plugin's layer hook to its argument.")
-    hidden_states: list[int] | None = option(None, "Return the outputs of these layers. Python only.", exclude=True)
+    hidden_states: list[int] | None = option(
+        None, "Return the outputs of these layers, where -1 is the last. Python only.", exclude=True
+    )
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -148,10 +155,18 @@ class SamplingParams:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
+def with_defaults(defaults: Json, given: Json) -> SamplingParams:
+    """A checkpoint's defaults fill in what a caller left out. Its suppressed tokens join the caller's biases."""
+    params = SamplingParams(**defaults | given)
+    params.logit_bias = (params.logit_bias or {}) | defaults.get("logit_bias", {})
+    return params
+
+
 def _plugin_arguments(name: str, arguments: dict[str, Any] | None, max_bytes: int) -> dict[str, Any]:
     """They travel to other processes, so they must be small, and of no class that a worker might not know."""
 
     def copy(value: Any) -> Any:
+        value = builtin(value)
         if isinstance(value, dict):
             return {copy(key): copy(item) for key, item in value.items()}
         if isinstance(value, list | tuple):

@@ -8,8 +8,9 @@ import dataclasses
 import difflib
 import json
 import os
+import re
 import reprlib
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from functools import wraps
 from itertools import islice
 from typing import Annotated, Any, TypeVar, cast, dataclass_transform
@@ -28,6 +29,7 @@ MAX_DEPTH = 32
 MAX_CONTAINERS = 1_000_000  # Arrays and objects. More than MAX_BYTES can hold of messages, or of their parts.
 MAX_FIELDS = 100_000  # Of one object.
 TOO_LARGE = f"It is larger than the limit of {MAX_BYTES // 2**20} MiB. Split it."
+UNION_MEMBER = re.compile(r"(constrained-)?(str|int|float)|.*\[.*")  # How pydantic names one, in the path to an error.
 NOT_PUNCTUATION = bytes(byte for byte in range(256) if byte not in b'"[]{}:')
 
 
@@ -52,9 +54,9 @@ def validated(noun: str, translate: Callable[[Any], Any] = dict, frozen: bool = 
             given = translate(given)
             check_names(given, names, noun)
             try:
-                validate(self, **{name: _builtin(value) for name, value in given.items()})
+                validate(self, **{name: _for_strict_check(value) for name, value in given.items()})
             except pydantic.ValidationError as error:
-                raise _refusal(error) from None
+                raise refusal(error) from None
 
         owner.__init__ = initialize
         return cast(type[T], owner)
@@ -71,9 +73,9 @@ def check_number(name: str, value: Any, kind: type, low: float | None = None, hi
     """For a number that is no field of a `validated` class."""
     bounded: Any = Annotated[kind, pydantic.Field(ge=low, le=high)]
     try:
-        return pydantic.TypeAdapter(bounded, config=STRICT).validate_python(_builtin(value))
+        return pydantic.TypeAdapter(bounded, config=STRICT).validate_python(_for_strict_check(value))
     except pydantic.ValidationError as error:
-        raise _refusal(error, name) from None
+        raise refusal(error, name) from None
 
 
 def check_names(given: Iterable[str], known: Collection[str], noun: str) -> None:
@@ -89,32 +91,44 @@ def refuse(name: str, wanted: str, value: Any) -> InvalidArgument:
     return InvalidArgument(f"{name} must be {wanted}, not {reprlib.repr(value)}.", name)
 
 
-def _builtin(value: Any) -> Any:
+def refusal(error: pydantic.ValidationError, name: str | None = None) -> InvalidArgument:
+    """pydantic's first complaint, in our words. `name` is that of the value, if it is no field."""
+    problems = error.errors(include_url=False)
+    # A union fails once for each of its members. The one that was meant got furthest, and did not fail on its type.
+    problem = max(
+        (problem for problem in problems if problem["loc"][:1] == problems[0]["loc"][:1]),
+        key=lambda problem: (problem["type"] == "too_long", len(problem["loc"]), not problem["type"].endswith("_type")),
+    )
+    steps = [name] if name else [str(step)[:60] for step in problem["loc"] if not UNION_MEMBER.fullmatch(str(step))]
+    path, field = ".".join(steps), next(iter(steps), None)
+    if cause := problem.get("ctx", {}).get("error"):  # One of our own checks raised it.
+        if isinstance(cause, InvalidArgument) and len(steps) <= 1:
+            cause.field = field or cause.field
+            return cause
+        return InvalidArgument(f"{path}: {cause}" if path else str(cause), field)
+    if problem["type"] == "missing":
+        return InvalidArgument(f"{path} is required.", field)
+    wanted = problem["msg"].partition(" should ")[2].partition(" after validation")[0].partition(" or instance of")[0]
+    return InvalidArgument(f"{path} must {wanted}, not {reprlib.repr(problem['input'])}.", field)
+
+
+def builtin(value: Any) -> Any:
+    """NumPy's arrays, pandas' columns and torch's tensors become lists, and their scalars Python's."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _for_strict_check(value: Any) -> Any:
     """Callers pass NumPy's numbers, a data frame's 3.0 for 3, and any kind of collection."""
-    if isinstance(value, list | tuple | set | frozenset | range):
+    value = _number(value)
+    if isinstance(value, Sequence | Set) and not isinstance(value, str | bytes):
         items = list(islice(value, MAX_ITEMS))
         return items if set(map(type, items)) <= {int, str} else list(map(_number, items))
-    return dict(value) if isinstance(value, Mapping) else _number(value)
+    return dict(value) if isinstance(value, Mapping) else value
 
 
 def _number(value: Any) -> Any:
-    if getattr(value, "shape", None) == ():
-        value = value.item()
+    value = builtin(value)
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
-
-
-def _refusal(error: pydantic.ValidationError, name: str | None = None) -> InvalidArgument:
-    problems = error.errors(include_url=False)
-    of_first_field = [problem for problem in problems if problem["loc"][:1] == problems[0]["loc"][:1]]
-    # A union fails once for each of its members. The one that was meant did not fail on its type.
-    problem = min(of_first_field, key=lambda problem: (problem["type"].endswith("_type"), -len(problem["loc"])))
-    name = name or next(map(str, problem["loc"]), None)
-    if isinstance(cause := problem.get("ctx", {}).get("error"), InvalidArgument):
-        cause.field = name or cause.field
-        return cause
-    subject = f"Each entry of {name}" if any(isinstance(step, int) for step in problem["loc"]) else name
-    wanted = problem["msg"].partition(" should ")[2].partition(" after validation")[0]
-    return InvalidArgument(f"{subject} must {wanted}, not {reprlib.repr(problem['input'])}.", name)
 
 
 # ---- JSON
@@ -122,7 +136,12 @@ def _refusal(error: pydantic.ValidationError, name: str | None = None) -> Invali
 
 def plain_json(name: str, value: Any, max_bytes: int, allow_nan: bool = False) -> Any:
     """A copy of a caller's value, if JSON can hold it in `max_bytes`."""
-    encoder, written = json.JSONEncoder(ensure_ascii=False, allow_nan=allow_nan, separators=(",", ":")), bytearray()
+
+    def as_list(other: Any) -> Any:
+        return other.tolist() if hasattr(other, "tolist") else json.JSONEncoder().default(other)  # Which raises.
+
+    encoder = json.JSONEncoder(ensure_ascii=False, allow_nan=allow_nan, separators=(",", ":"), default=as_list)
+    written = bytearray()
     try:
         for piece in encoder.iterencode(value):  # Piece by piece, so that a huge value is refused early.
             written += piece.encode()

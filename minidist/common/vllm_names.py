@@ -63,7 +63,10 @@ def _number(value: Any) -> Any:
     return round(float(value[:-1]) * base ** ("kmg".index(value[-1].lower()) + 1))
 
 
-USE_AN_ADAPTER = "Give the adapter as the model: it is merged into its base. Each adapter needs an engine of its own."
+USE_AN_ADAPTER = "Give the adapter as the model, or to `update_weights`. An engine has one at a time."
+CONTENT_FORMAT = true(
+    "chat_template_content_format", ("auto", "string", "openai"), "Each template gets the form that it reads."
+)
 ENGINE = [
     means("dtype", ("half", "torch.float16"), "float16"),
     means("dtype", ("float", "torch.float32"), "float32"),
@@ -94,7 +97,7 @@ ENGINE = [
     true("max_logprobs", range(101), "A request may ask for up to 100."),
     true("guided_decoding_backend", ("auto", "guidance"), "Structured output uses llguidance."),
     true("enable_auto_tool_choice enable_reasoning", ON, "Tool calls and reasoning are parsed with no flag."),
-    true("chat_template_content_format", ("auto", "string"), "A template gets each message's content as text."),
+    CONTENT_FORMAT,
     true("disable_log_stats disable_log_requests", EITHER, "Neither prompts nor periodic figures are logged."),
     true("enable_lora enable_expert_parallel enable_sleep_mode enable_log_requests", OFF, "There is no such mode."),
     true("cpu_offload_gb", (0,), "Weights stay on the device."),
@@ -121,7 +124,6 @@ ENGINE = [
         "compilation_config attention_backend max_seq_len_to_capture guided_decoding_backend",
         "Leave it out. It chooses among vLLM's own kernels and libraries.",
     ),
-    refused("chat_template_content_format", "Leave it out. A template gets each message's content as text."),
     refused("enable_log_requests uvicorn_log_level", "Set MINIDIST_LOG_LEVEL. Prompts are never logged."),
     refused("ssl_keyfile ssl_certfile root_path", "Put a reverse proxy in front of the server."),
     refused("config", "Write the file's settings as flags."),
@@ -141,8 +143,8 @@ SAMPLING = [
     refused("extra_args", "Register a logits processor, and give its argument in `logits_processors`."),
 ]
 CALL = [
-    true("chat_template_content_format", ("auto", "string"), "A template gets each message's content as text."),
-    refused("chat_template_content_format mm_processor_kwargs", "Leave it out. Prompts are text only."),
+    CONTENT_FORMAT,
+    refused("mm_processor_kwargs", "Leave it out. Prompts are text only."),
     refused("lora_request", USE_AN_ADAPTER),
     refused("prompt_token_ids", "Give the ids as the prompts."),
     refused(

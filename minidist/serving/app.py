@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import logging
+import re
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -33,6 +34,7 @@ PAGE_POLICY = (
 STATUS_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 UNHEALTHY = {"restarting": "Workers are restarting.", "ended": "The engine has ended."}
 POLLED = ("/stats", "/metrics", "/health")  # Asked for every second or so: most answers are logged only at DEBUG.
+OTHER_PROTOCOLS = {"Anthropic's": r"(/v1)+/messages(/.*)?", "ollama's": r"(/v1)?/api/.+", "Gemini's": r".*/v1beta/.+"}
 B = TypeVar("B", bound=Body)
 T = TypeVar("T")
 
@@ -145,7 +147,9 @@ class Service:
 
     def on_arrival(self) -> None:
         g.began = time.monotonic()
-        self.access.check(needs_key=not any(route.is_open and route.path == request.endpoint for route in self.routes))
+        is_open = any(route.is_open and route.path == request.endpoint for route in self.routes)
+        # A client of another protocol sends its key in its own way. It must hear that its route is missing.
+        self.access.check(needs_key=not is_open and request.routing_exception is None)
 
     def when_sent(self, response: Response) -> Response:
         """A stream outlives its view, so the slot is released, and the log line written, when the response closes."""
@@ -187,6 +191,12 @@ class Service:
         path = request.path[:100]
         if path.startswith(("/v1/responses/", "/v1/conversations")):
             return f"There is no route {path!r}: the server stores nothing. Send whole conversations to /v1/responses."
+        for owner, paths in OTHER_PROTOCOLS.items():
+            if re.fullmatch(paths, path):
+                return (
+                    f"This server speaks OpenAI's protocol, and not {owner}. Use an OpenAI client, such as the openai "
+                    f"package, with the base URL {request.url_root}v1. Its chat route is /v1/chat/completions."
+                )
         close = difflib.get_close_matches(path, [route.path for route in self.routes], n=1, cutoff=0.75)
         hint = f"Did you mean {close[0]}? " if close else ""
         return f"There is no route {path!r}. {hint}/docs lists the routes. A client's base URL ends in /v1."

@@ -5,6 +5,8 @@ if it is only a hint, bookkeeping, or a value that asks for nothing. A feature t
 """
 
 import copy
+import json
+import reprlib
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, create_model, field_validator
@@ -25,6 +27,19 @@ CacheSalt = Annotated[str | None, Field(description="Only requests with the same
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 Several = Field(max_length=MAX_PROMPTS, fail_fast=True)
 Prompts = str | TokenIds | Annotated[list[str], Several] | Annotated[list[TokenIds], Several]
+
+
+def only(value: Any, why: str) -> Any:
+    """For a feature that we lack, whose field may still be sent with the value that asks for nothing."""
+
+    def check(given: Any) -> Any:
+        if given and given != value:
+            raise ValueError(f"{reprlib.repr(given)} is not supported. {why}")
+        return given
+
+    field = Field(value, description=f"Only {json.dumps(value)}. {why}")
+    field.metadata.append(BeforeValidator(check))
+    return field
 
 
 def example(**body: Any) -> ConfigDict:
@@ -77,8 +92,9 @@ class ResponseFormat(Part):
 
 class Generation(Body):
     advice: ClassVar[dict[str, str]] = {
-        **{f"guided_{k}": f'Send structured_outputs: {{"{k}": ...}}' for k in ("json", "regex", "choice", "grammar")},
-        "chat_template": "A template is a program, so the server runs only its own: start it with --chat-template",
+        **{f"guided_{k}": f'Send structured_outputs: {{"{k}": ...}}.' for k in ("json", "regex", "choice", "grammar")},
+        "chat_template": "A template is a program, so the server runs only its own: start it with --chat-template.",
+        **dict.fromkeys(["n_predict", "num_predict"], "Send max_tokens."),  # llama.cpp's name, and ollama's.
     }
 
     stream: bool = Field(False, description="Answer with server-sent events.")
@@ -120,7 +136,7 @@ class CompletionBody(Choices):
         None, ge=0, le=MAX_LOGPROBS, description="Return each token's log-probability, and this many of the likeliest."
     )
     best_of: int | None = Field(None, description="Only equal to n.")
-    suffix: Literal[""] = Field("", description="The model cannot fill in the middle of a text.")
+    suffix: str = only("", "The model cannot fill in the middle of a text.")
     add_special_tokens: bool = Field(True, description="Let the tokenizer add its BOS to a text prompt.")
 
 
@@ -143,20 +159,17 @@ class Templated(Conversation):
         return (effort if self.reasoning_effort else {}) | self.chat_template_kwargs
 
 
-def _no_functions(functions: Any) -> None:
-    if functions != []:
-        raise ValueError("This older field is not supported. Send tools")
-
-
 class ChatBody(Choices, Templated):
     model_config = example(messages=[{"role": "user", "content": "Hello"}], max_tokens=32)
 
     max_tokens: int | None = Field(None, ge=0, description="Most tokens to generate. Default: to the context's end.")
     logprobs: bool = Field(False, description="Return each new token's log-probability.")
-    top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS, description="And this many of the likeliest.")
+    top_logprobs: int | None = Field(
+        None, ge=0, le=MAX_LOGPROBS, description="With logprobs, this many of the likeliest too."
+    )
     add_special_tokens: bool = Field(False, description="Let the tokenizer add a BOS. Most templates write their own.")
-    modalities: list[Literal["text"]] = Field(["text"], fail_fast=True, description="There is no other kind of output.")
-    functions: Annotated[None, BeforeValidator(_no_functions)] = Field(None, description="Only empty. Send tools.")
+    modalities: list[str] = only(["text"], "The model writes only text.")
+    functions: list[Json] = only([], "This is the older form. Send tools.")
     function_call: Literal["none", "auto"] = Field("none", description="To choose a tool, send tool_choice.")
     verbosity: NoEffect = None
     prediction: NoEffect = None
@@ -182,7 +195,7 @@ class TokenizeBody(Body, Templated):
 
     prompt: str | None = Field(None, description=f"Text, of at most {MAX_TOKENIZE_CHARACTERS:,} characters.")
     messages: list[OpenAIMessage] = Field(
-        [], max_length=MAX_MESSAGES, fail_fast=True, description="Or a conversation, read as the chat route reads it."
+        [], max_length=MAX_MESSAGES, fail_fast=True, description="In place of prompt, a conversation as in chat."
     )
     add_special_tokens: bool | None = Field(None, description="Default: true for a prompt, false for messages.")
 

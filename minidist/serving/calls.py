@@ -11,11 +11,12 @@ from typing import Any, ClassVar
 
 from minidist.common.errors import InvalidArgument
 from minidist.common.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
-from minidist.common.sampling_params import SamplingParams
+from minidist.common.sampling_params import SamplingParams, with_defaults
 from minidist.common.validation import Json
 from minidist.llm import LLM
 from minidist.serving.bodies import SAMPLING_FIELDS, Body, ChatBody, CompletionBody, EmbeddingBody
 from minidist.serving.wire import ApiError, event_pieces
+from minidist.text.admission import EMBEDDING_ADVICE
 from minidist.text.chat.reply import custom_input
 from minidist.text.detokenizer import echo
 from minidist.text.request import Request
@@ -170,8 +171,8 @@ class TextCall(Call):
             if "structured_outputs" in given:
                 raise InvalidArgument("Give response_format or structured_outputs, not both.", "response_format")
             given["structured_outputs"] = constraint
-        params = SamplingParams(**self.llm.sampling_defaults | defaults | given)
-        self._shape, params.structured_outputs = params.structured_outputs, None
+        params = with_defaults(self.llm.sampling_defaults, defaults | given)
+        self._shape = params.structured_outputs
         return params
 
     def _within_logprob_limit(self, requests: Iterable[Request]) -> list[Request]:
@@ -199,6 +200,7 @@ class CompletionCall(TextCall):
     def _prepare(self) -> list[Request]:
         body = self.body
         params = self._params(logprobs=body.logprobs, prompt_logprobs=body.logprobs if body.echo else None)
+        params.structured_outputs = None  # Or each of the prompts would copy it.
         if body.best_of not in (None, params.n):
             raise InvalidArgument("best_of is supported only when it equals n.", "best_of")
         prompts = _prompts(body.prompt)
@@ -279,7 +281,7 @@ class ChatCall(TextCall):
 
 
 class EmbeddingCall(Call):
-    """The last token's hidden state, at unit length."""
+    __doc__ = f"The last token's hidden state, at unit length. {EMBEDDING_ADVICE}"
 
     path, schema, id_prefix, kind = "/v1/embeddings", EmbeddingBody, "embd-", "list"
     field_names: ClassVar[dict[str, str]] = {"prompt": "input"}
@@ -334,6 +336,11 @@ def _logprob_entries(request: Request) -> int:
 # ---- Log-probabilities in the three shapes that clients know. The long arrays are iterators: see `wire`.
 
 
+def _finite(scored: Logprob) -> float:
+    """JSON has no infinity, so a token that was ruled out gets the number that OpenAI gives it."""
+    return max(scored.logprob, -9999.0)
+
+
 def _completion_logprobs(
     tokenizer: Tokenizer,
     token_ids: list[int],
@@ -346,13 +353,13 @@ def _completion_logprobs(
     def by_text(position: Logprobs) -> dict[str, float]:
         top: dict[str, float] = {}
         for token, entry in sorted(position.items(), key=lambda item: item[1].rank):
-            top.setdefault(tokenizer.piece(token), entry.logprob)  # Of two that read the same, the likelier stands.
+            top.setdefault(tokenizer.piece(token), _finite(entry))  # Of two that read the same, the likelier stands.
         return top
 
     pairs = zip(token_ids, chain(of_prompt, of_output), strict=True)
     return {
         "tokens": [tokenizer.piece(token) for token in token_ids],
-        "token_logprobs": [position[token].logprob if position else None for token, position in pairs],
+        "token_logprobs": [_finite(position[token]) if position else None for token, position in pairs],
         "top_logprobs": (by_text(position) if position else None for position in chain(of_prompt, of_output)),
         "text_offset": offsets,
     }
@@ -361,20 +368,24 @@ def _completion_logprobs(
 def _chat_logprobs(
     tokenizer: Tokenizer, token_ids: list[int], positions: Iterable[Logprobs], num_top: int
 ) -> Iterator[Json]:
-    def entry(token: int, logprob: float) -> Json:
-        return {"token": tokenizer.piece(token), "logprob": logprob, "bytes": list(tokenizer.piece_bytes(token))}
+    def entry(token: int, scored: Logprob) -> Json:
+        return {
+            "token": tokenizer.piece(token),
+            "logprob": _finite(scored),
+            "bytes": list(tokenizer.piece_bytes(token)),
+        }
 
     for token, position in zip(token_ids, positions, strict=True):
         likeliest = sorted(position.items(), key=lambda item: item[1].rank)[:num_top]
-        top = [entry(other, scored.logprob) for other, scored in likeliest]
-        yield entry(token, position[token].logprob) | {"top_logprobs": top}
+        top = [entry(other, scored) for other, scored in likeliest]
+        yield entry(token, position[token]) | {"top_logprobs": top}
 
 
 def _logprobs_by_id(tokenizer: Tokenizer, positions: Iterable[Logprobs | None]) -> Iterator[Json | None]:
     """vLLM's `prompt_logprobs`."""
 
     def entry(token: int, scored: Logprob) -> Json:
-        return {"logprob": scored.logprob, "rank": scored.rank, "decoded_token": tokenizer.piece(token)}
+        return {"logprob": _finite(scored), "rank": scored.rank, "decoded_token": tokenizer.piece(token)}
 
     for position in positions:
         yield {str(token): entry(token, scored) for token, scored in position.items()} if position else None

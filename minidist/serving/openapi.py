@@ -97,7 +97,7 @@ def describe_api(routes: list[Route], llm: LLM, max_queued_requests: int, has_ke
         "Arrays and objects in a body": MAX_CONTAINERS,
         "Fields of one object": MAX_FIELDS,
     }
-    error = ApiError(400, "temprature: This field is not supported. Leave it out.", "temprature").body
+    error = ApiError(400, "temprature: This field is not supported. Did you mean 'temperature'?", "temprature").body
     failed = {"description": "An error.", "content": {"application/json": {"example": error}}, "x-statuses": ERRORS}
     return {
         "openapi": "3.1.0",

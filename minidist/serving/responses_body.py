@@ -10,15 +10,24 @@ from pydantic import Field, create_model, model_validator
 
 from minidist.common.errors import InvalidArgument
 from minidist.common.validation import Json, check_names
-from minidist.serving.bodies import MAX_MESSAGES, ChatBody, Generation, JsonSchema, NoEffect, example, sampling_fields
-from minidist.text.chat.messages import MAX_TOOLS, Conversation, OpenPart, Part, Text, refuse_media
+from minidist.serving.bodies import (
+    MAX_MESSAGES,
+    ChatBody,
+    Generation,
+    JsonSchema,
+    NoEffect,
+    example,
+    only,
+    sampling_fields,
+)
+from minidist.text.chat.messages import CITY, MAX_TOOLS, Conversation, OpenPart, Part, Text, refuse_media
 
 # A response has one choice and no log-probabilities, and has its own name for max_tokens.
 SHARED_FIELDS: Json = sampling_fields("n", "logprobs", "prompt_logprobs", "max_tokens") | {
     name: (Conversation.model_fields[name].annotation, Conversation.model_fields[name])
     for name in ("parallel_tool_calls", "chat_template_kwargs")
 }
-NO_STATE = "The server stores nothing, so send the whole conversation as input"
+NO_STATE = "The server stores nothing, so send the whole conversation as input."
 # The tools that are built into OpenAI's service or models, and the items that their use has left in a conversation.
 HOSTED = re.compile(
     r"(web_search|file_search|tool_search|code_interpreter|computer|image_generation|video|mcp|(local_)?shell|apply_patch"
@@ -26,6 +35,7 @@ HOSTED = re.compile(
 )
 CALLS = ("function_call", "custom_tool_call")
 RESULTS = ("function_call_output", "custom_tool_call_output")
+NAMED_TOOL: Json = {"type": "function", "name": "weather"}
 TOOL_HINTS = ("async", "allowed_callers", "defer_loading", "output_schema")
 
 
@@ -66,12 +76,12 @@ class Item(OpenPart):
         refuse_media(self.model_extra or {})
         if HOSTED.fullmatch(self.type):
             if re.search(r'"type": "(image|computer_screenshot|input_(?!text)|video)', json.dumps(self.model_dump())):
-                raise ValueError(f"This {self.type} has an image or other media, and the model reads only text")
+                raise ValueError(f"This {self.type} has an image or other media, and the model reads only text.")
         elif self.type not in ("message", "reasoning", *CALLS, *RESULTS):
-            raise ValueError(f"{self.type[:60]!r} is not supported. {NO_STATE}, as text")
+            raise ValueError(f"{self.type[:60]!r} is not supported. {NO_STATE}")
         for name in {"message": ("role", "content"), **dict.fromkeys(CALLS, ("name",))}.get(self.type, ()):
             if name not in self.model_fields_set:
-                raise ValueError(f"A {self.type} needs {name}")
+                raise ValueError(f"A {self.type} needs {name}.")
         return self
 
 
@@ -100,7 +110,7 @@ WHEN_TOO_LONG = "Accepted, but nothing is ever cut or compacted: input that does
 class ResponsesBody(Shared):  # type: ignore[misc]
     model_config = example(input="Hello", max_output_tokens=32)
     advice: ClassVar[dict[str, str]] = Generation.advice | dict.fromkeys(
-        ("previous_response_id", "conversation", "prompt", "background"), NO_STATE
+        ("previous_response_id", "conversation", "prompt"), NO_STATE
     )
 
     input: str | Annotated[list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True)] = Field(
@@ -109,14 +119,22 @@ class ResponsesBody(Shared):  # type: ignore[misc]
     instructions: str | None = Field(None, description="A system message, put before the input.")
     max_output_tokens: int | None = Field(None, ge=0, description="Default: to the context's end.")
     text: TextOptions = Field(TextOptions.model_construct(), description="Asks for structured output.")
-    tools: list[FlatTool] = Field([], max_length=MAX_TOOLS, fail_fast=True, description="What the model may call.")
+    tools: list[FlatTool] = Field(
+        [],
+        max_length=MAX_TOOLS,
+        fail_fast=True,
+        description="What the model may call.",
+        examples=[[NAMED_TOOL | {"parameters": CITY}]],
+    )
     tool_choice: Literal["none", "auto", "required"] | Json = Field(
-        "auto", description='Or a tool, as {"type", "name"}; or {"type": "allowed_tools", "mode", "tools"}.'
+        "auto",
+        description=Conversation.model_fields["tool_choice"].description,
+        examples=[NAMED_TOOL, {"type": "allowed_tools", "mode": "auto", "tools": [NAMED_TOOL]}],
     )
     reasoning: ReasoningOptions = Field(ReasoningOptions.model_construct(), description="For a model that reasons.")
     include: list[str] = Field([], fail_fast=True, description="Anything but log-probabilities. It has no effect.")
-    top_logprobs: Literal[0] = Field(0, description="For log-probabilities, use chat.")
-    background: Literal[False] = Field(False, description="The server stores nothing.")
+    top_logprobs: int = only(0, "For log-probabilities, use chat.")
+    background: bool = only(False, NO_STATE)
     truncation: Literal["disabled", "auto"] = Field("disabled", description=WHEN_TOO_LONG)
     context_management: Any = Field(None, description=WHEN_TOO_LONG)
     max_tool_calls: NoEffect = None  # It counts only calls of hosted tools.

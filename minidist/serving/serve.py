@@ -6,15 +6,15 @@ import json
 import os
 
 from minidist.common.errors import InvalidArgument
-from minidist.common.flags import add_engine_flags, given
-from minidist.common.options import DEFAULT_MODEL, EngineOptions
+from minidist.common.flags import add_engine_flags, add_model_argument, given
+from minidist.common.options import EngineOptions
 from minidist.common.validation import check_number
 from minidist.llm import LLM
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_model_argument(parser)
     add = parser.add_argument
-    add("model_argument", nargs="?", metavar="MODEL", help="The same as --model.")
     add("--host", default="127.0.0.1", help="The address to listen on. Default: %(default)s.")
     add("--port", type=int, default=8000, help="0 takes any free port. Default: %(default)s.")
     add(
@@ -36,8 +36,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         metavar="NAME",
         default=[],
-        help="Host names to answer to besides loopback's own, as behind a reverse proxy, or * for all. It matters "
-        "only to a server that listens on loopback and has no key. Default: none.",
+        help="Further host names for a server on loopback with no key to answer to, or * for all. Default: none.",
     )
     add(
         "--max-queued-requests",
@@ -49,7 +48,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--shutdown-grace",
         type=float,
         default=30,
-        help="Seconds that running requests get after SIGTERM. Default: %(default)s.",
+        help="Seconds that running requests get after SIGTERM or Ctrl-C. Default: %(default)s.",
     )
     add_engine_flags(parser)
 
@@ -64,15 +63,13 @@ def main(arguments: argparse.Namespace) -> int:
     check_number("--shutdown-grace", arguments.shutdown_grace, float, 0)
     if arguments.api_key == "":
         raise InvalidArgument("--api-key is empty. Give a key, or leave the flag out to serve without one.")
-    if arguments.model_argument and arguments.model not in (DEFAULT_MODEL, arguments.model_argument):
-        raise InvalidArgument("The model is named twice, as an argument and by --model. Leave one out.")
     origins, hosts = _listed(arguments.allowed_origins), _listed(arguments.allowed_hosts)
     Access(None, origins, hosts)  # Refuses a bad one now, before the model loads.
     # Each torch call gives up the GIL, so a model in this process would wait on every HTTP thread.
     options = {"worker_processes": True} | given(arguments, EngineOptions)
     with (
         bind(arguments.host, arguments.port) as listener,
-        LLM(arguments.model_argument or arguments.model, **options) as llm,
+        LLM(arguments.model, **options) as llm,
     ):
         listening_as = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
         app = create_app(

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import logging
 import math
 import secrets
 from array import array
@@ -17,7 +18,7 @@ from minidist.common.plugins import LAYER_HOOKS, LOGITS_PROCESSORS
 from minidist.common.sampling_params import SamplingParams
 from minidist.common.sequence import Sequence
 from minidist.common.spec import ModelSpec
-from minidist.common.validation import check_names, refuse
+from minidist.common.validation import builtin, check_names, refuse
 from minidist.engine.startup import ContextLimit
 from minidist.text.chat.reply import ReplyFormat
 from minidist.text.grammar.constraints import Constraints
@@ -28,6 +29,11 @@ Prompt = str | abc.Sequence[int] | Mapping[str, Any]
 Messages = abc.Sequence[Mapping[str, Any]]
 MAX_HIDDEN_STATE_BYTES = 2**31  # Of one request.
 NO_HEAD = "This checkpoint has no output head, so it can only embed. To generate, use its causal language model's."
+EMBEDDING_ADVICE = (
+    "A model that was trained to chat or to continue text makes poor embeddings. For search, load one that was trained "
+    "to embed from its last token, or use sentence-transformers."
+)
+log = logging.getLogger(__name__)
 
 
 class Admission:
@@ -37,6 +43,7 @@ class Admission:
         self.constraints = Constraints(tokenizer, spec.vocab_size)
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
         self._ids = itertools.count()
+        self._should_advise = spec.has_head and not tokenizer.is_for_embedding
         self.cache_epoch = 0  # It goes into every block's key, so after it is raised no older block is found.
 
     def prepare(
@@ -61,6 +68,8 @@ class Admission:
 
         request_id = next(self._ids)
         request = Request(RequestOutput(str(request_id), text, list(ids), []), params, self._tokenizer, form)
+        request.layers = self._layers(params)
+        params.hidden_states = sorted(set(request.layers.values())) or None
         self._add_sequences(request, ids, embed, cache_salt)
         self.constraints.add_lists(request, params.allowed_token_ids, params.bad_words)
         if with_grammar:
@@ -78,18 +87,26 @@ class Admission:
             raise InvalidArgument(NO_HEAD, "model")
         if embed and self._spec.embedding_refusal:
             raise InvalidArgument(f"{self._spec.embedding_refusal} Embed with sentence-transformers itself.", "model")
+        if embed and self._should_advise:
+            self._should_advise = False
+            log.info(EMBEDDING_ADVICE)
         self.check_ids("logit_bias", params.logit_bias or ())
         self.check_ids("allowed_token_ids", [max(params.allowed_token_ids or [0])])
         self.check_ids("stop_token_ids", params.stop_token_ids or ())
         check_names(params.logits_processors or (), LOGITS_PROCESSORS, "logits processor")
         check_names(params.layer_hooks or (), LAYER_HOOKS, "layer hook")
-        layers = range(self._spec.traced.num_hookable if self._spec.traced else self._spec.num_layers)
-        if not layers and (params.layer_hooks or params.hidden_states):
-            raise InvalidArgument("This model's layers give no plain hidden states, to return or to hook.", "model")
-        if not all(layer in layers for layer in params.hidden_states or ()):
-            raise refuse("hidden_states", f"a list of layers from 0 to {len(layers) - 1}", params.hidden_states)
         if params.stop:
             self._tokenizer.require()
+
+    def _layers(self, params: SamplingParams) -> dict[int, int]:
+        """Each of `hidden_states`, to its number from 0."""
+        count = self._spec.traced.num_hookable if self._spec.traced else self._spec.num_layers
+        if not count and (params.layer_hooks or params.hidden_states):
+            raise InvalidArgument("This model's layers give no plain hidden states, to return or to hook.", "model")
+        if not all(-count <= layer < count for layer in params.hidden_states or ()):
+            wanted = f"layers from 0 to {count - 1}, or from -1 to {-count} to count from the end"
+            raise refuse("hidden_states", wanted, params.hidden_states)
+        return {layer: layer % count for layer in params.hidden_states or ()}
 
     def _tokens(self, prompt: Any, params: SamplingParams, add_special: bool) -> "tuple[str | None, array[int]]":
         """The prompt's text, if it came as text and is whole, and its tokens."""
@@ -118,7 +135,7 @@ class Admission:
         eos_ids = () if params.ignore_eos else self._tokenizer.eos_ids
         stop_ids = tuple({*eos_ids, *(params.stop_token_ids or ())})
         max_len = self._context if params.max_tokens is None else min(len(ids) + params.max_tokens, self._context)
-        size = params.n * len(set(params.hidden_states or ())) * max_len * self._spec.hidden_size * 4
+        size = params.n * len(params.hidden_states or ()) * max_len * self._spec.hidden_size * 4
         if size > MAX_HIDDEN_STATE_BYTES:
             sizes = f"{format_size(size)}, and the limit is {format_size(MAX_HIDDEN_STATE_BYTES)}"
             raise InvalidArgument(f"hidden_states could take {sizes}. Ask for fewer layers or tokens.", "hidden_states")
@@ -140,18 +157,18 @@ def _digest(value: object, size: int) -> bytes:
 
 def listed(prompts: Any) -> list[Any]:
     """A list of prompts. A string, a mapping or a flat list of token ids is one prompt."""
-    prompts = _plain(prompts)
+    prompts = builtin(prompts)
     if isinstance(prompts, str | Mapping):
         return [prompts]
     if not isinstance(prompts, abc.Sequence) or isinstance(prompts, bytes):
         raise refuse("prompts", "a string, or a list of strings or of token-id lists", prompts)
-    return [prompts] if prompts and isinstance(_plain(prompts[0]), int) else list(prompts)
+    return [prompts] if prompts and isinstance(builtin(prompts[0]), int) else list(prompts)
 
 
 def listed_conversations(messages: Any) -> list[Any]:
-    messages = _plain(messages)
-    several = isinstance(messages, list | tuple) and all(isinstance(_plain(item), list | tuple) for item in messages)
-    return [_plain(item) for item in messages] if several and messages else [messages]
+    messages = builtin(messages)
+    several = isinstance(messages, list | tuple) and all(isinstance(builtin(item), list | tuple) for item in messages)
+    return [builtin(item) for item in messages] if several and messages else [messages]
 
 
 def is_conversation(prompt: Any) -> bool:
@@ -167,12 +184,7 @@ def unwrap(prompt: Any, cache_salt: str | None) -> tuple[str | abc.Sequence[int]
         if not isinstance(cache_salt, str | None):
             raise refuse("cache_salt", "a string", cache_salt)
         prompt = given.get("prompt_token_ids", given.get("prompt"))
-    prompt = _plain(prompt)
+    prompt = builtin(prompt)
     if not isinstance(prompt, str | list | tuple | range | array):
         raise refuse("prompt", "a string or a list of token ids", prompt)
     return prompt, cache_salt
-
-
-def _plain(value: Any) -> Any:
-    """NumPy's arrays, pandas' columns and torch's tensors become lists, and their scalars Python's."""
-    return value.tolist() if hasattr(value, "tolist") else value

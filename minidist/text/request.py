@@ -16,6 +16,8 @@ from minidist.text.detokenizer import Detokenizer, ending
 from minidist.text.grammar.constraints import Constraint
 from minidist.text.tokenizer import Tokenizer
 
+INTERRUPT_SECONDS = 0.25  # On Windows, Ctrl-C is noticed only between waits.
+
 
 class Request:
     def __init__(
@@ -25,6 +27,7 @@ class Request:
         self.sequences: list[Sequence] = []  # One for each choice. Admission adds them.
         self.on_update: Callable[[Request], object] | None = None  # `LLM.submit` sets it.
         self.fits: Callable[[str], bool] | None = None  # Set along with a grammar.
+        self.layers: dict[int, int] = {}  # Each of `hidden_states` as it was asked for, to its number from 0.
 
         self.hidden_ids = hidden = tokenizer.special_ids if params.skip_special_tokens else frozenset()
         if form:
@@ -60,7 +63,8 @@ class Request:
                     layer: np.stack([np.frombuffer(row, np.float32) for row in rows])
                     for layer, rows in seq.hidden_states.items()
                 }
-                self.output.outputs[seq.index].hidden_states, seq.hidden_states = arrays, {}
+                as_asked = {asked: arrays[layer] for asked, layer in self.layers.items() if layer in arrays}
+                self.output.outputs[seq.index].hidden_states, seq.hidden_states = as_asked, {}
             self._writers[seq.index].finish(seq.finish_reason, seq.error, self.fits)
             if all(choice.finish_reason for choice in self.output.outputs):
                 self.output.finished, self.fits = True, None
@@ -103,7 +107,8 @@ class Request:
         return self._done.wait(timeout)
 
     def result(self) -> RequestOutput:
-        self.wait()
+        while not self.wait(INTERRUPT_SECONDS):
+            pass
         if self._failure:
             raise EngineError(str(self._failure))
         return self.output
@@ -130,7 +135,7 @@ class Request:
             yield None
             while not done:
                 llm.health()  # Raises in a forked process, where nothing would ever come.
-                changed.wait()
+                changed.wait(INTERRUPT_SECONDS)
                 changed.clear()
                 done = self.done
                 for delta in self.poll():

@@ -30,6 +30,7 @@ class Tokenizer:
         # BPE caches words for each thread that uses it, 58 MiB of them at worst, and is hardly slower without.
         getattr(getattr(self._backend, "model", None), "_resize_cache", lambda size: None)(0)
         self.eos_ids = read_eos_ids(model, getattr(hf, "eos_token_id", None))
+        self.is_for_embedding = model.files.small_file("modules.json") is not None  # sentence-transformers' file.
         added = {} if hf is None else hf.added_tokens_decoder
         self.special_names: dict[int, str] = {i: token.content for i, token in added.items() if token.special}
         self.special_ids = frozenset(self.special_names)

@@ -73,9 +73,9 @@ def serving(model, folder, *flags, **how):
     log = folder / "server.log"
     options = ["--device", "cpu", "--dtype", "float32", "--block-size", 16, "--plugins", "tests.faults", *flags]
     command = python("server.py", model, "--served-model-name", "tiny", "--port", 0, "--api-key", KEY, *options)
-    with log.open("w") as stream, started(command, stderr=stream, **how) as process:
+    with log.open("wb") as stream, started(command, stderr=stream, **how) as process:
         found = wait_until(
-            lambda: re.search(r"Serving on http://127.0.0.1:(\d+)", log.read_text()) or process.poll(), 120
+            lambda: re.search(r"Serving on http://127.0.0.1:(\d+)", log.read_text("utf-8")) or process.poll(), 120
         )
-        assert process.poll() is None, log.read_text()
+        assert process.poll() is None, log.read_text("utf-8")
         yield Server(int(found[1]), process, log)

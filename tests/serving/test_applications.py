@@ -224,7 +224,7 @@ BAD = [
     (RESPONSES, {"tool_choice": "required", "tools": [{"type": "web_search"}]}, "no tool to call"),
     (RESPONSES, {"include": ["message.output_text.logprobs"]}, "Use chat"),
     (CHAT, {"functions": [FUNCTION]}, "Send tools"),
-    (CHAT, {"messages": [{"role": "usr", "content": "a"}]}, "'usr' is not supported"),
+    (CHAT, {"messages": [{"role": "usr", "content": "a"}]}, "not 'usr'"),
     (RESPONSES, {"text": {"format": {"type": "json_schema", "name": "a", "schema": UNIQUE}}}, "uniqueItems"),
 ]
 

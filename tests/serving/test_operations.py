@@ -1,13 +1,12 @@
 """Overload, clients that leave or dawdle, file limits, forks, and shutting down."""
 
 import os
-import resource
 import signal
 import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -15,7 +14,7 @@ from minidist import register_logits_processor
 from minidist.cli import main, parse
 from minidist.serving import create_app
 from minidist.serving.traffic import SMALL_BODY, Traffic
-from tests.processes import is_gone, wait_until
+from tests.processes import is_gone, posix_only, wait_until
 from tests.serving.running import serving, serving_here
 
 COMPLETE = "/v1/completions"
@@ -102,6 +101,7 @@ def test_a_grammar_that_is_slow_to_compile_keeps_nobody_else_waiting(llm, monkey
 
 
 @pytest.mark.processes
+@posix_only("fork")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_is_unhealthy_and_says_why(llm):
     client = create_app(llm).test_client()
@@ -120,7 +120,10 @@ def test_a_forked_child_is_unhealthy_and_says_why(llm):
 
 
 @pytest.mark.processes
+@posix_only("limit on open files, and no SIGTERM")
 def test_a_server_short_of_files_outlives_idle_connections_and_a_worker_then_stops_in_good_order(model, tmp_path):
+    import resource
+
     def limit_files():
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 
@@ -141,7 +144,7 @@ def test_a_server_short_of_files_outlives_idle_connections_and_a_worker_then_sto
         (tmp_path / "slow").touch()
         for pid in (worker["pid"], server.process.pid):
             os.kill(pid, signal.SIGTERM)
-        wait_until(lambda: "Stopping" in server.log.read_text())
+        wait_until(lambda: "Stopping" in server.log.read_text("utf-8"))
         assert server.call("/health")[0] == server.call(COMPLETE, LONG)[0] == 503
         assert server.stats()["restarts"] == 1 and server.stats()["workers"] == [worker]
         (tmp_path / "slow").unlink()
@@ -157,11 +160,26 @@ def test_the_server_exits_with_status_1_once_the_engine_has_ended(model, tmp_pat
         assert server.process.wait(30) == 1
 
 
+@pytest.mark.processes
+def test_ctrl_c_lets_requests_finish_and_a_second_one_does_not_wait(model, tmp_path):
+    flags = "--no-worker-processes", "--plugins", "tests.serving.fatal", "--shutdown-grace", 600
+    with serving(model, tmp_path, *flags) as server:
+        body = LONG | {"logits_processors": {"ctrl_c": str(tmp_path / "press")}}
+        with closing(server.send(COMPLETE, body)), closing(server.send(COMPLETE, body | {"max_tokens": 50})) as short:
+            wait_until(lambda: server.stats()["running"] == 2)
+            (tmp_path / "press").touch()
+            wait_until(lambda: server.call("/health")[0] == 503)
+            assert short.getresponse().status == 200
+            (tmp_path / "press").touch()
+            assert server.process.wait(120) == 130
+    assert " 500 out " not in server.log.read_text("utf-8")
+
+
 def test_bad_flags_are_reported_before_the_model_loads(capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])
         for flags, words in (
-            (["--port", port], "in use"),
+            (["--port", port], "Choose another --host or --port"),
             (["--model", "another"], "named twice"),
             (["--allowed-origins", '["localhost:3000"]'], "not 'localhost:3000'"),
             (["--allowed-hosts", "http://llm.example"], "not 'http://llm.example'"),

@@ -1,7 +1,6 @@
 import json
-import os
-import signal
 
+import psutil
 import pytest
 from playwright.sync_api import expect
 
@@ -38,7 +37,7 @@ def test_the_live_view_needs_the_key_and_keeps_output_as_text(page, split_server
     page.click("#send")
     expect(page.locator("#answer")).to_have_text(MARKUP)
     expect(page.locator("#ending")).to_contain_text("Cut short")
-    assert fits_a_phone(page) and "'/stats' 200" not in split_server.log.read_text()
+    assert fits_a_phone(page) and "'/stats' 200" not in split_server.log.read_text("utf-8")
     assert not page.locator("img").count() and "somebody else" not in page.content()
     assert all(url.startswith(split_server.url) for url in requests)
 
@@ -48,7 +47,10 @@ def test_the_live_view_says_when_the_server_has_gone_and_sees_who_is_back(page, 
         page.goto(server.url)
         expect(page.locator("#model")).to_have_text("first")
         expect(page.locator("#figures")).to_have_css("opacity", "1")
+        page.evaluate("$('answer').append('word\\n'.repeat(200)), $('ending').scrollIntoView()")
     expect(page.locator("#problem")).to_contain_text("does not answer")
+    expect(page.locator("h1")).not_to_be_in_viewport()
+    expect(page.locator("#problem")).to_be_in_viewport(ratio=1)
     expect(page.locator("#figures")).to_have_css("opacity", "0.35")
     with serving_here(llm, server.port, api_key=None, served_model_name="second"):
         expect(page.locator("#model")).to_have_text("second")
@@ -88,7 +90,7 @@ def test_on_a_phone_the_live_view_follows_the_answer_and_says_when_workers_resta
     page.goto(split_server.url)
     page.fill("#key", KEY)
     expect(page.locator("#workers tr")).to_have_count(3)
-    os.kill(split_server.stats()["workers"][-1]["pid"], signal.SIGKILL)
+    psutil.Process(split_server.stats()["workers"][-1]["pid"]).kill()
     page.click("#send")
     expect(page.locator("#ending")).to_have_text("Waiting. Workers are restarting.")
     expect(page.locator("#ending")).to_be_in_viewport()
@@ -104,6 +106,8 @@ def test_the_docs_page_gives_defaults_ranges_examples_and_the_key(page, server):
     for name, limit in {
         "Context: tokens of a prompt and its output": "512",
         "stop": "At most 256 items. At most 1,024 characters each.",
+        "tool_choice": '{"function":{"name":"weather"},"type":"function"}',
+        "prompt_logprobs": "each prompt token's log-probability",
         "logit_bias": "At most 1,024 entries.",
         "bad_words": "At most 1,024 items. At most 128 characters each.",
         "tools": "at most 1,048,576 bytes as JSON.Default: []. At most 512 items.",
@@ -143,3 +147,13 @@ def test_every_field_is_described_and_every_example_works(server):
             assert any(is_shaped_like(shown["text/event-stream"]["example"], event) for event in events)
     error = api["components"]["responses"]["Error"]["content"]["application/json"]["example"]
     assert server.call("/v1/completions", {"prompt": "a", "temprature": 0})[1] == error
+
+
+@pytest.mark.parametrize(("path", "name"), [("/v1/chat/completions", "ChatBody"), ("/v1/responses", "ResponsesBody")])
+def test_the_examples_of_tool_choice_work_with_that_of_tools(server, path, name):
+    schema = server.call("/openapi.json")[1]["components"]["schemas"][name]
+    (tools,), choices = (schema["properties"][field]["examples"] for field in ("tools", "tool_choice"))
+    for choice in choices:
+        body = schema["examples"][0] | {"tools": tools, "tool_choice": choice, "truncate_prompt_tokens": 50}
+        assert server.call(path, body)[0] == 200
+    assert len(choices) == 2

@@ -1,10 +1,9 @@
 """The real `openai` client against a real server."""
 
 import json
-import os
-import signal
 import tracemalloc
 
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -102,7 +101,7 @@ def test_a_worker_killed_in_mid_stream_is_only_a_pause(split_server, llm):
         model="tiny", prompt="hi", max_tokens=450, seed=1, stream=True, extra_body={"ignore_eos": True}
     )
     first = next(stream)
-    os.kill(victim, signal.SIGKILL)
+    psutil.Process(victim).kill()
     wait_until(lambda: split_server.call("/health")[0] == 503)
     expected = llm.generate("hi", SamplingParams(max_tokens=450, seed=1, ignore_eos=True))[0].outputs[0].text
     assert joined([first, *stream], lambda choice: choice.text) == [expected]
@@ -178,8 +177,18 @@ BAD = [
     (COMPLETE, {"prompt": "a"} | dict.fromkeys(map(str, range(9000)), 0), 400, "0", "not supported"),
     (COMPLETE, {"prompt": "a", "guided_json": {}}, 400, "guided_json", "structured_outputs"),
     (CHAT, {"messages": MESSAGES, "chat_template": "{{ 1 }}"}, 400, "chat_template", "--chat-template"),
-    (CHAT, {"messages": MESSAGES, "modalities": ["audio"]}, 400, "modalities", "'audio' is not supported"),
+    (CHAT, {"messages": MESSAGES, "modalities": ["audio"]}, 400, "modalities", "['audio'] is not supported"),
     (CHAT, {"messages": MESSAGES, "stor": True}, 400, "stor", "not supported"),
+    (CHAT, {"messages": MESSAGES, "repeat_penalty": 1.1}, 400, "repeat_penalty", "'repetition_penalty'"),
+    (COMPLETE, {"prompt": "a", "n_predict": 5}, 400, "n_predict", "Send max_tokens."),
+    (
+        CHAT,
+        {"messages": [{"role": "user", "content": 5}]},
+        400,
+        "messages",
+        "messages.0.content must be a valid string",
+    ),
+    ("/api/chat", {}, 404, None, "not ollama's"),
     (CHAT, {"messages": [{"role": "user"}]}, 400, "messages", "content"),
     ("/tokenize", {"prompt": "a" * (2**21 + 1)}, 400, "prompt", "2,097,152 characters"),
     ("/chat/completions", {}, 404, None, "Did you mean /v1/chat/completions?"),
@@ -294,7 +303,7 @@ def test_a_large_answer_is_never_held_whole(llm):
 def test_the_checkpoints_sampling_defaults_fill_in_what_a_body_leaves_out(start, tmp_path):
     settings = tmp_path / "generation_config.json"
     tiny.save_model(tmp_path)
-    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"do_sample": True, "top_k": 1}))
+    settings.write_text(json.dumps(json.loads(settings.read_text("utf-8")) | {"do_sample": True, "top_k": 1}))
     with start(tmp_path) as llm, serving_here(llm) as server:
 
         def num_answers(**more):
@@ -314,3 +323,30 @@ def test_a_model_answers_under_each_of_its_names(llm):
             server.call(COMPLETE, {"prompt": "a", "max_tokens": 1, "model": name}) for name in (None, "two", "3")
         ]
     assert [answer.get("model", status) for status, answer in answers] == ["one", "two", 404]
+
+
+@pytest.mark.parametrize("path", ["/v1/messages", "/v1/v1/messages", "/v1/messages/count_tokens"])
+def test_a_client_of_anthropics_protocol_hears_what_works_though_it_sends_no_bearer_token(server, path):
+    status, answer = server.call(path, {"messages": MESSAGES}, key="")
+    assert status == 404 and f"OpenAI client, such as the openai package, with the base URL {server.url}/v1." in str(
+        answer
+    )
+
+
+def test_the_tokens_that_a_checkpoint_suppresses_stay_so_beside_a_bodys_own_biases(start, tmp_path):
+    settings = tmp_path / "generation_config.json"
+    tiny.save_model(tmp_path)
+    settings.write_text(json.dumps(json.loads(settings.read_text("utf-8")) | {"suppress_tokens": [97]}))
+    with start(tmp_path) as llm, serving_here(llm) as server:
+        body = {"prompt": "a", "max_tokens": 40, "seed": 0, "temperature": 2, "allowed_token_ids": [97, 98, 99]}
+        for bias, expected in (({}, "bc"), ({"98": 100}, "b"), ({"97": 100}, "bc")):
+            assert set(server.call(COMPLETE, body | {"logit_bias": bias})[1]["choices"][0]["text"]) == set(expected)
+
+
+def test_a_token_that_was_ruled_out_has_a_log_probability_that_json_can_hold(start):
+    only = {"allowed_token_ids": [97], "max_tokens": 1}
+    with start(logprobs_mode="processed_logprobs") as llm, serving_here(llm) as server:
+        completion = server.call(COMPLETE, only | {"prompt": "a", "logprobs": 3})[1]["choices"][0]["logprobs"]
+        chat = server.call(CHAT, only | {"messages": MESSAGES, "logprobs": True, "top_logprobs": 3})[1]["choices"][0]
+    assert set(completion["top_logprobs"][0].values()) == {0, -9999}
+    assert [entry["logprob"] for entry in chat["logprobs"]["content"][0]["top_logprobs"]] == [0, -9999, -9999]

@@ -11,6 +11,7 @@ from collections import defaultdict, namedtuple
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 import transformers
 
 from minidist import SamplingParams, StructuredOutputsParams
@@ -172,3 +173,44 @@ def test_a_model_with_no_head_embeds_but_does_not_generate(start, llm, model, tm
         assert headless.embed([5, 6])[0] == pytest.approx(llm.embed([5, 6])[0], abs=1e-5)
         with pytest.raises(ValueError, match="no output head"):
             headless.generate([5, 6], SamplingParams(max_tokens=0, prompt_logprobs=0))
+
+
+@pytest.mark.parametrize(
+    "layers", [[-1, 2, 0, -2], np.array([-1, 0]), torch.tensor([-3]), range(-2, 0), {1: 0}.keys()], ids=str
+)
+def test_layers_count_from_either_end_and_come_back_as_they_were_asked_for(llm, layers):
+    every, asked = (
+        llm.generate("abc", tiny.greedy(2, hidden_states=some))[0].outputs[0].hidden_states
+        for some in ([0, 1, 2], layers)
+    )
+    assert list(asked) == [int(layer) for layer in layers]
+    assert all(np.array_equal(states, every[layer % 3]) for layer, states in asked.items())
+    with pytest.raises(ValueError, match="from 0 to 2, or from -1 to -3"):
+        llm.generate("abc", tiny.greedy(hidden_states=[-4]))
+
+
+def test_a_hooks_argument_may_hold_arrays_and_tensors(llm):
+    def steered(layer, vector):
+        return tiny.tokens(llm.generate("abc", tiny.greedy(layer_hooks={"steer": {"layer": layer, "vector": vector}})))
+
+    vector = [channel % 7 - 3.0 for channel in range(48)]
+    expected = steered(1, vector)
+    assert expected != tiny.tokens(llm.generate("abc", tiny.greedy()))
+    assert steered(np.int64(1), np.array(vector, np.float32)) == expected
+    assert steered(torch.tensor(1), torch.tensor(vector, dtype=torch.bfloat16, requires_grad=True)) == expected
+    for wrong, words in ((np.zeros(2**19), "too large"), (np.array([1j]), "plain data"), (object(), "plain data")):
+        with pytest.raises(ValueError, match=words):
+            steered(1, wrong)
+
+
+@pytest.mark.parametrize("is_for_embedding", [False, True])
+def test_the_first_embedding_of_a_model_that_was_not_trained_for_it_brings_advice(
+    start, model, tmp_path, caplog, is_for_embedding
+):
+    caplog.set_level("INFO", "minidist")
+    shutil.copytree(model, tmp_path, dirs_exist_ok=True)
+    if is_for_embedding:
+        (tmp_path / "modules.json").write_text("[]")
+    with start(tmp_path) as llm:
+        llm.embed(["a", "b"])
+    assert caplog.text.count("makes poor embeddings") == (not is_for_embedding)

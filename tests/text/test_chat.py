@@ -90,6 +90,34 @@ def test_a_conversation_is_made_no_plainer_than_its_template_needs(llm):
 def test_a_template_may_keep_only_the_last_turn(llm):
     messages = [*ASK, {"role": "assistant", "content": "Yes?"}, {"role": "user", "content": "Bye"}]
     assert llm.render_chat(messages, chat_template="{{ messages[-1].content }}") == "Bye"
+    assert llm.render_chat(messages, chat_template="{{ messages[-1].content | upper }}") == "BYE"
+    for template in ("{{ messages[0].content }}", "{{ messages[-1].text }}"):
+        with pytest.raises(ValueError, match="would drop a message"):
+            llm.render_chat(messages, chat_template=template)
+
+
+READS_PARTS = {
+    "selects": "{{ m.content | selectattr('type', 'eq', 'text') | map(attribute='text') | join }}",
+    "takes the first": "{{ '' + m.content[0]['text'] }}",
+    "raises": "{% for p in m.content %}{{ p.text if p.type == 'text' else raise_exception('No.') }}{% endfor %}",
+    "only the user's": "{% if m.role == 'user' %}{% for p in m.content %}{{ p.text }}{% endfor %}"
+    "{% else %}{{ m.content }}{% endif %}",
+    "either": "{{ m.content if m.content is string else 'parts' }}",
+}
+
+
+@pytest.mark.parametrize("way", READS_PARTS)
+@pytest.mark.parametrize("style", ["hermes", "xml"])
+def test_a_template_that_reads_content_as_parts_shows_the_same_as_one_that_reads_text(llm, style, way):
+    template = TEMPLATES[style].replace("{{ m.content }}", READS_PARTS[way])
+    parts = {"role": "user", "content": [{"type": "text", "text": "One."}, {"type": "text", "text": "Two."}]}
+    begun = [{"role": "system", "content": "Be brief."}, parts, {"role": "assistant", "content": "Once"}]
+    for messages, options in ((ASK, {}), (EXCHANGE, {"tools": [ADD]}), (begun, {"continue_final_message": True})):
+        expected = llm.render_chat(messages, chat_template=TEMPLATES[style], **options)
+        assert (
+            llm.render_chat(messages, chat_template=template, chat_template_content_format="openai", **options)
+            == expected
+        )
 
 
 @pytest.mark.parametrize("arguments", ['{"city": "Os', "[1]", "Os", '{"city": "Os\\ud83d"}'])
@@ -151,7 +179,7 @@ def test_a_bad_chat_option_of_the_engine_is_refused(start, options, message):
             "tool 'f'.* at #/properties/x: .*uniqueItems",
         ),
         ({"tool_choice": "required"}, "no tool to call"),
-        ({"tools": [WEATHER], "tool_choice": "weather"}, "tool_choice: 'weather' is not supported"),
+        ({"tools": [WEATHER], "tool_choice": "weather"}, "tool_choice must be 'none', 'auto' or 'required', not 'w"),
         ({"tools": [WEATHER], "tool_choice": {"type": "function", "function": {"name": "wether"}}}, "'weather'"),
     ],
 )
@@ -302,3 +330,19 @@ def test_reasoning_stays_in_the_text_of_a_plain_prompt_and_of_a_model_that_has_n
     said = "<think>a</think>b"
     assert marked.generate("x", saying(marked, said))[0].outputs[0].text == said
     assert (answer(llm, saying(llm, said)).text, answer(marked, saying(marked, said)).text) == (said, "b")
+
+
+@pytest.mark.parametrize("opened", ["", "<|channel>thought\n<channel|>"])
+def test_a_stray_marker_is_in_no_answer_whether_or_not_the_prompt_closed_the_reasoning(gemma, opened):
+    options = {"tools": [WEATHER], "chat_template_kwargs": {"opened": opened}}
+    choice = answer(
+        gemma, saying(gemma, f"<|channel>thought\nSo.<channel|>Looking.<channel|>{SAID['gemma']}"), **options
+    )
+    assert (choice.reasoning, choice.text, calls(choice)) == ("So.", "Looking.", [("weather", '{"city": "Oslo"}')])
+
+
+@pytest.mark.parametrize("closed", ["", "</think>"])
+def test_what_looks_like_a_marker_stays_in_an_answer_that_has_a_shape(either, closed):
+    said = '"a <think> b </think> </tool_call>"'
+    params = saying(either, said, structured_outputs={"json": {"type": "string"}})
+    assert answer(either, params, tools=[ADD], chat_template=tiny.TEMPLATE + closed).text == said

@@ -1,18 +1,19 @@
 """Structured output and the other masks. The model is random, so only the mask can make its output fit."""
 
 import json
-import os
 import re
-import signal
-import sys
+import threading
 
 import jsonschema
+import psutil
 import pydantic
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from minidist import SamplingParams, StructuredOutputsParams
+from minidist.text.grammar import trial
+from minidist.text.grammar.lark import answer_grammar
 from tests import tiny
 from tests.text.chatting import saying
 
@@ -227,14 +228,13 @@ def test_a_schema_may_hold_itself_where_it_need_not(llm):
     assert all(re.fullmatch(r"[\[ ]+1[\] ]+", text) for text in texts(llm, shaped(json=schema)))
 
 
-def test_without_llguidance_only_grammars_are_refused(start, monkeypatch):
-    for name in ("lark", "matcher"):
-        monkeypatch.delitem(sys.modules, f"minidist.text.grammar.{name}", raising=False)
-    monkeypatch.setitem(sys.modules, "llguidance", None)
-    with start() as llm:
-        assert llm.generate("x", SamplingParams(allowed_token_ids=[97], max_tokens=2))[0].outputs[0].text == "aa"
-        with pytest.raises(ValueError, match="pip install llguidance"):
-            llm.generate("x", shaped(regex="a"))
+@pytest.mark.processes
+@pytest.mark.parametrize(("seconds", "memory", "survives"), [(60, 2**32, True), (0, 2**32, False), (60, 0, False)])
+def test_a_trial_ends_at_its_limit_on_time_and_on_memory(monkeypatch, seconds, memory, survives):
+    monkeypatch.setattr(trial, "TRIALS", [(seconds, memory, threading.Semaphore())])
+    vocabulary = trial.Vocabulary([*(bytes([byte]) for byte in range(256)), b"\xff</s>"], [256], [256])
+    grammar = answer_grammar({"choice": [f"choice {number}" for number in range(20_000)]}).text
+    assert trial.survives(vocabulary, grammar) == survives
 
 
 def test_swap_and_recompute_change_no_constrained_token(start, llm):
@@ -260,7 +260,7 @@ def test_a_kv_transfer_and_a_workers_death_change_no_constrained_token(start, ll
         deltas = [next(stream)]
         while sum(len(delta.text) for delta in deltas) < 12:
             deltas.append(next(stream))
-        os.kill(next(worker.pid for worker in split.stats().workers if worker.role == "decode"), signal.SIGKILL)
+        psutil.Process(next(worker.pid for worker in split.stats().workers if worker.role == "decode")).kill()
         deltas += stream
         assert split.stats().migrations >= 3 and split.stats().restarts == 1
     assert ["".join(delta.text for delta in deltas if delta.index == i) for i in range(3)] == texts(llm, params)

@@ -6,14 +6,32 @@ import json
 import pytest
 
 from minidist import CompletionOutput
-from minidist.text.chat.formats import GEMMA, HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST, QWEN_XML, THINK
+from minidist.text.chat.formats import (
+    GEMMA,
+    HERMES,
+    LLAMA,
+    MISTRAL_ARGS,
+    MISTRAL_LIST,
+    QWEN_XML,
+    REASONING_FORMATS,
+    THINK,
+)
 from minidist.text.chat.messages import Conversation
 from minidist.text.chat.reply import ReplyFormat, ReplyParser
-from tests.text.chatting import ADD, ASK, WEATHER, calls
+from tests.text.chatting import ADD, ASK, WEATHER, calls, tool
 
 OSLO, ONE = ("weather", '{"city": "Oslo"}'), ("add", '{"a": 1}')
 SPACED = "\n  a </parameter> or </function></tool_call>\n"
 TRICKY = '{"city": "</tool_call> } \\" [TOOL_CALLS] 猫", "deep": {"name": [{"id": null}, -1.5]}}'
+KINDS = {
+    "trees": "array",
+    "plot": "object",
+    "age": "integer",
+    "height": ["number", "null"],
+    "note": ["string", "array"],
+}
+PLANT = tool("plant", **{name: {"type": kind} for name, kind in KINDS.items()})
+CHANNEL = REASONING_FORMATS["gemma4"]
 
 
 def hermes(name, arguments):
@@ -25,7 +43,7 @@ def xml(name, **texts):
 
 
 def read(pieces, form, reasoning=THINK, parallel=True):
-    tools = Conversation(messages=ASK, tools=[WEATHER, ADD], parallel_tool_calls=parallel).chosen_tools()
+    tools = Conversation(messages=ASK, tools=[WEATHER, ADD, PLANT], parallel_tool_calls=parallel).chosen_tools()
     parser = ReplyParser(ReplyFormat(reasoning, tools, form), choice := CompletionOutput(0))
     for piece in pieces:
         parser.add(piece)
@@ -46,14 +64,13 @@ def cuttings(text):
         (HERMES, hermes("weather", TRICKY), (None, "", [("weather", TRICKY)])),
         (HERMES, '<tool_call>{"arguments": "{\\"a\\":1}", "name": "add"}</tool_call>', (None, "", [ONE])),
         (HERMES, f"<think>\nSo {hermes(*ONE)}?\n</think>\n\n{hermes(*OSLO)}", (f"So {hermes(*ONE)}?", "", [OSLO])),
-        (HERMES, "<think>a\n\nb</think>c <think>d</think>", ("a\n\nb", "c <think>d</think>", [])),
+        (HERMES, "<think>a\n\nb</think>c <think>d</think>", ("a\n\nbd", "c ", [])),
         (HERMES, f"<think>hm\n{hermes(*ONE)}\n{hermes(*OSLO)}\n", ("hm", "", [ONE, OSLO])),
         (HERMES, f"<think>{hermes(*ONE)} or", (f"{hermes(*ONE)} or", "", [])),
         (MISTRAL_ARGS, '<think>hm[TOOL_CALLS]add[ARGS]{"a":1}', ("hm", "", [ONE])),
         (QWEN_XML, f"Wait.\n\n{xml('weather', city='Oslo')}\n{xml('add', a='1')}", (None, "Wait.", [OSLO, ONE])),
         (QWEN_XML, f"<think>hm{xml('add')}", ("hm", "", [("add", "{}")])),
         (QWEN_XML, xml("weather", city="1"), (None, "", [("weather", '{"city": "1"}')])),
-        (QWEN_XML, xml("add", a="one"), (None, "", [("add", '{"a": "one"}')])),
         (QWEN_XML, xml("weather", city=SPACED), (None, "", [("weather", json.dumps({"city": SPACED}))])),
         (QWEN_XML, "<tool_call><function=add><parameter=a>1</parameter></function></tool_call>", (None, "", [ONE])),
         (
@@ -105,6 +122,11 @@ def test_an_answer_reads_the_same_cut_at_every_character(form, text, expected):
         (MISTRAL_LIST, '[TOOL_CALLS][{"name": "add", "arguments": {}}, {"name": "nobody"}]'),
         (MISTRAL_ARGS, "[TOOL_CALLS]add[ARGS]{a}"),
         (QWEN_XML, xml("nobody", a="1")),
+        (QWEN_XML, xml("add", a="one")),
+        (QWEN_XML, xml("add", a="[1]")),
+        (QWEN_XML, xml("plant", trees="oak, elm")),
+        (QWEN_XML, xml("plant", trees="['oak', elm]")),
+        (QWEN_XML, xml("plant", plot="{'oak', 'elm'}")),
         (QWEN_XML, xml("add", a="1", b="2").replace("</parameter>\n", "", 1)),
         (GEMMA, "<|tool_call>call:add{a:one}<tool_call|>"),
     ],
@@ -138,3 +160,50 @@ def test_reasoning_that_the_prompt_opened_needs_no_opener():
 def test_without_parallel_calls_the_answer_ends_with_the_first():
     for pieces in cuttings(f"{hermes(*OSLO)}\n{hermes(*ONE)} and"):
         assert read(pieces, HERMES, parallel=False) == (None, "", [OSLO])
+
+
+@pytest.mark.parametrize(
+    ("texts", "expected"),
+    [
+        ({"trees": "['oak', 'elm']"}, {"trees": ["oak", "elm"]}),
+        (
+            {"plot": """{'wet': True, 'at': (1, 2.5), "it's": None}"""},
+            {"plot": {"wet": True, "at": [1, 2.5], "it's": None}},
+        ),
+        ({"age": "", "height": " ", "trees": "", "note": ""}, {"height": None, "note": ""}),
+        ({"age": " 3 ", "height": "None"}, {"age": 3, "height": None}),
+        ({"note": "['a']"}, {"note": ["a"]}),
+        ({"note": "1, 2"}, {"note": "1, 2"}),
+        ({"note": "[see above]", "unlisted": "5"}, {"note": "[see above]", "unlisted": "5"}),
+    ],
+)
+def test_an_xml_argument_gets_the_type_that_its_schema_gives(texts, expected):
+    assert read(xml("plant", **texts), QWEN_XML) == (None, "", [("plant", json.dumps(expected))])
+
+
+GEMMA_ONE = "<|tool_call>call:add{a:1}<tool_call|>"
+
+
+@pytest.mark.parametrize(
+    ("form", "reasoning", "text", "expected"),
+    [
+        (GEMMA, CHANNEL, f"Looking.<channel|>{GEMMA_ONE}", (None, "Looking.", [ONE])),
+        (GEMMA, CHANNEL, f"{GEMMA_ONE}<tool_call|>a<|channel>thought\nHm.<channel|>b<channel|>", ("Hm.", "ab", [ONE])),
+        (GEMMA, CHANNEL, 'a<|channel>the<|"|>b', (None, "atheb", [])),
+        (HERMES, THINK, "</think>\n\nHi", (None, "Hi", [])),
+        (HERMES, THINK, "a\n</think>\n\nb</think>\n\nc", (None, "a\nb\n\nc", [])),
+        (HERMES, THINK, f"{hermes(*ONE)}</tool_call>", (None, "", [ONE])),
+        (HERMES, dataclasses.replace(THINK, begun=True), "<think>\nHm.</think>Yes.", ("Hm.", "Yes.", [])),
+        (HERMES, THINK, 'Use `<think>` and "</think>"', (None, 'Use `<think>` and "</think>"', [])),
+        (HERMES, THINK, 'Say "hi"</think> now', (None, 'Say "hi" now', [])),
+        (
+            HERMES,
+            THINK,
+            hermes("weather", '{"city": "a <think> b </think>"}'),
+            (None, "", [("weather", '{"city": "a <think> b </think>"}')]),
+        ),
+    ],
+)
+def test_a_marker_is_in_no_answer_unless_it_is_quoted_or_in_an_argument(form, reasoning, text, expected):
+    for pieces in cuttings(text):
+        assert read(pieces, form, reasoning) == expected, pieces

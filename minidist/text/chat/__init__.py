@@ -40,14 +40,14 @@ class Chat:
     ) -> "Request":
         """`messages` is a `Conversation`, or else its messages, with the rest of it in `options`."""
         how = {"add_special_tokens": False} | {name: options.pop(name) for name in FOR_ADMISSION if name in options}
-        text, form = self._prompt(messages, options)
+        text, form = self._prompt(messages, options, getattr(params, "structured_outputs", None) is not None)
         try:
             return admit(text, params, form=form, **how)
         except InvalidArgument as error:
             error.field = "messages" if error.field == "prompt" else error.field
             raise
 
-    def _prompt(self, given: Any, options: dict[str, Any]) -> tuple[str, ReplyFormat | None]:
+    def _prompt(self, given: Any, options: dict[str, Any], is_shaped: bool = False) -> tuple[str, ReplyFormat | None]:
         """The prompt; and how to read the answer, unless that is plain text."""
         options = vllm_names.call_options(options)
         check_names(options, [*Conversation.model_fields, "chat_template"], "argument")
@@ -57,8 +57,8 @@ class Chat:
         template = self._choose_template(source, with_tools=tools is not None)
         prompt = template.prompt(conversation, tools)
         continued = conversation.messages[-1].content if conversation.continue_final_message else ""
-        reasoning = template.reasoning_after(prompt, continued or "")
-        return prompt, ReplyFormat(reasoning, tools, template.call_format) if tools or reasoning else None
+        reasoning = template.reasoning_after(prompt, continued or "", is_shaped or bool(tools and tools.required))
+        return prompt, ReplyFormat(reasoning, tools, template.call_format, is_shaped) if tools or reasoning else None
 
     def _choose_template(self, given: Any, with_tools: bool) -> Template:
         hf = self._tokenizer.require()

@@ -4,6 +4,7 @@ A conversation is history, and a client cannot mend it. So whatever a model may 
 malformed. Only what we could not show to the model, such as an image, is refused.
 """
 
+import difflib
 import hashlib
 import json
 import re
@@ -16,7 +17,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic.json_schema import SkipJsonSchema
 
 from minidist.common.errors import InvalidArgument
-from minidist.common.validation import Json, check_names, plain_json
+from minidist.common.validation import Json, check_names, plain_json, refusal
 
 MAX_TOOLS = 512
 MAX_TOOLS_BYTES = 2**20
@@ -29,7 +30,7 @@ class Part(BaseModel):
     """A JSON object from a caller. A null means absent, and an unknown field is refused, since it may be a slip."""
 
     model_config = ConfigDict(extra="forbid", strict=True, defer_build=True)
-    advice: ClassVar[dict[str, str]] = {}  # For fields that we refuse, what to do instead.
+    advice: ClassVar[dict[str, str]] = {}  # For fields that we lack, what to do instead.
 
     @model_validator(mode="before")
     @classmethod
@@ -38,9 +39,11 @@ class Part(BaseModel):
             return data
         present = {name: list(v) if isinstance(v, tuple) else v for name, v in data.items() if v is not None}
         if cls.model_config["extra"] == "forbid":
-            known = {field.alias or name for name, field in cls.model_fields.items()}
-            for name in [name for name in present if name not in known][1:]:
-                del present[name]  # One unknown field is reason enough, and each would cost an error.
+            known = [field.alias or name for name, field in cls.model_fields.items()]
+            for name in (str(name)[:60] for name in present if name not in known):
+                close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+                advice = cls.advice.get(name, f"Did you mean {close[0]!r}?" if close else "Leave it out.")
+                raise InvalidArgument(f"{name}: This field is not supported. {advice}", name)
         return present
 
     @classmethod
@@ -50,18 +53,7 @@ class Part(BaseModel):
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            problems = error.errors(include_url=False)
-        # A union fails once for each of its members. The deepest failure is of the one that was meant.
-        field = problems[0]["loc"][:1]
-        of_field = (problem for problem in problems if problem["loc"][:1] == field)
-        problem = max(of_field, key=lambda problem: (problem["type"] == "too_long", len(problem["loc"])))
-        where = ".".join(str(step)[:60] for step in problem["loc"] if "[" not in str(step) and step != "str")
-        reason = problem["msg"].removeprefix("Value error, ").removesuffix(".")
-        if problem["type"] == "extra_forbidden":
-            reason = f"This field is not supported. {cls.advice.get(where, 'Leave it out')}"
-        elif problem["type"] == "literal_error":
-            reason = f"{str(problem['input'])[:60]!r} is not supported. {cls.advice.get(where, reason)}"
-        raise InvalidArgument(f"{where}: {reason}." if where else f"{reason}.", str(field[0])[:60] if field else None)
+            raise refusal(error) from None
 
 
 class OpenPart(Part):
@@ -76,7 +68,7 @@ class OpenPart(Part):
 def refuse_media(fields: Mapping[Any, Any]) -> None:
     for name in fields:
         if MEDIA.fullmatch(str(name)) and not (isinstance(fields[name], str | list | None) and not fields[name]):
-            raise ValueError(f"{name!r} is not supported, since the model reads only text. Leave it out")
+            raise ValueError(f"{name!r} is not supported, since the model reads only text. Leave it out.")
 
 
 def _joined(content: Any) -> Any:
@@ -86,12 +78,12 @@ def _joined(content: Any) -> Any:
     for part in content:
         kind = part.get("type", "text") if isinstance(part, Mapping) else type(part).__name__
         if kind not in TEXT_PARTS:
-            raise ValueError(f"{str(kind)[:60]!r} is not supported, since the model reads only text. Send text parts")
+            raise ValueError(f"{str(kind)[:60]!r} is not supported, since the model reads only text. Send text parts.")
         if len(part) > 2 or "type" not in part:
             refuse_media(part)
         texts.append(part.get("refusal" if kind == "refusal" else "text"))
     if not all(isinstance(text, str) for text in texts):
-        raise ValueError("Each text part needs a string as its text")
+        raise ValueError("Each text part needs a string as its text.")
     return "\n".join(texts)
 
 
@@ -135,11 +127,11 @@ class Message(OpenPart):
     def _check(self) -> Self:
         refuse_media(self.model_extra or {})
         if not re.fullmatch("[a-z_]+", self.role):  # A template would copy "User" as it is, and confuse the model.
-            raise ValueError(f"A role is in lower case, such as 'user', unlike {self.role[:60]!r}")
+            raise ValueError(f"A role is in lower case, such as 'user', unlike {self.role[:60]!r}.")
         if self.content is None and self.role not in ("assistant", "tool", "function"):
-            raise ValueError(f"A {self.role} message needs a content")
+            raise ValueError(f"A {self.role} message needs a content.")
         if (self.tool_calls or self.function_call) and self.role != "assistant":
-            raise ValueError("Only the assistant makes tool calls")
+            raise ValueError("Only the assistant makes tool calls.")
         return self
 
     def for_template(self) -> Json:
@@ -179,11 +171,11 @@ class Function(OpenPart):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not re.fullmatch(r"[\w.:/-]{1,128}", self.name, re.ASCII):
-            raise ValueError(f"A name has 1 to 128 letters, digits and any of _-.:/, unlike {self.name[:60]!r}")
+            raise ValueError(f"A name has 1 to 128 letters, digits and any of _-.:/, unlike {self.name[:60]!r}.")
         if self.parameters.get("type", "object") != "object":
-            raise ValueError(f"The parameters of {self.name} must be the JSON schema of an object")
+            raise ValueError(f"The parameters of {self.name} must be the JSON schema of an object.")
         if self.grammar not in (("text", None), ("lark", str(self.grammar[1])), ("regex", str(self.grammar[1]))):
-            raise ValueError(f"The format of {self.name} must be text, or a grammar with a syntax and a definition")
+            raise ValueError(f"The format of {self.name} must be text, or a grammar with a syntax and a definition.")
         return self
 
     @property
@@ -266,6 +258,11 @@ class Tools:
 # ---- The whole
 
 
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
+NAMED_TOOL = {"type": "function", "function": {"name": "weather"}}
+WEATHER_TOOL = {"type": "function", "function": {"name": "weather", "parameters": CITY}}
+
+
 def _copied(tools: Any) -> Any:
     return plain_json("tools", tools, MAX_TOOLS_BYTES)
 
@@ -275,11 +272,14 @@ class Conversation(Part):
 
     messages: list[Message] = Field(min_length=1, fail_fast=True, description="The conversation so far.")
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True), BeforeValidator(_copied)] = Field(
-        [], description=f"What the model may call: at most {MAX_TOOLS_BYTES:,} bytes as JSON."
+        [],
+        description=f"What the model may call: at most {MAX_TOOLS_BYTES:,} bytes as JSON.",
+        examples=[[WEATHER_TOOL]],
     )
     tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = Field(
         "auto",
-        description='Or a tool with just its name; or {"type": "allowed_tools", "allowed_tools": {"mode", "tools"}}.',
+        description="Whether the model may call a tool, or must. An object names one tool, or those allowed.",
+        examples=[NAMED_TOOL, {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [NAMED_TOOL]}}],
     )
     parallel_tool_calls: bool = Field(True, description="Allow more than one call in an answer.")
     chat_template_kwargs: Json = Field({}, description="Variables for the chat template, such as enable_thinking.")

@@ -1,12 +1,14 @@
 """Splits what a chat model writes into reasoning, text and tool calls, as it arrives.
 
 A search for partial matches holds back the text that may yet begin a marker or a call. A whole call is a single
-pattern. So one that is cut short or malformed never matches, and stays in the text with nothing lost.
+pattern. So one that is cut short or malformed never matches, and stays in the text with nothing lost. Any other
+marker is left out, wherever the model puts it.
 """
 
+import ast
 import json
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -21,7 +23,6 @@ from minidist.text.grammar.schema import TYPES, Schema
 
 LONG_CALL = 256  # Characters.
 CALL_KEYS = {"name", "arguments", "parameters", "type", "id"}
-NEVER = "(?!)"
 GEMMA_TOKEN = regex.compile(rf'{QUOTED}|{STRING}|(?P<key>[^\s{{}}\[\],:"<][^{{}}\[\],:"<]*?)\s*(?=:)|\w+', regex.DOTALL)
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Templates write these, so models do.
 
@@ -33,6 +34,7 @@ class ReplyFormat:
     reasoning: ReasoningFormat | None
     tools: Tools | None
     calls: CallFormat
+    is_shaped: bool = False  # The text is held to a schema or the like, so what looks like a marker is part of it.
     # A Lark grammar cannot be followed inside a JSON string, so a custom tool's input is checked when it is whole.
     input_fits: dict[str, Callable[[str], bool]] = field(default_factory=dict)
 
@@ -51,7 +53,7 @@ class ReplyParser:
         self.complete = False  # The answer must end here.
         self.error: str | None = None
         self._form, self._choice = form, choice
-        self._patterns = _patterns(form.reasoning, form.calls if form.tools else None)
+        self._patterns = _patterns(form.reasoning, form.calls if form.tools else None, form.is_shaped)
         self._text = self._opened = form.reasoning.opener if form.reasoning and form.reasoning.begun else ""
         self._num_read = self._num_searched = 0  # What lies between the two is held back.
         self._in_reasoning = False
@@ -74,7 +76,9 @@ class ReplyParser:
     def parse(self, is_final: bool) -> None:
         choice, self._num_searched = self._choice, len(self._text)
         while not self.complete:
-            found = self._patterns[self._in_reasoning].search(self._text, self._num_read, partial=not is_final)
+            patterns = self._patterns[self._in_reasoning]
+            matches = (pattern.search(self._text, self._num_read, partial=not is_final) for pattern in patterns)
+            found = min(filter(None, matches), key=lambda match: match.start(), default=None)
             before = self._text[self._num_read : found.start() if found else None]
             self._num_read += len(before)
             if not self._in_reasoning:
@@ -86,7 +90,9 @@ class ReplyParser:
             self._num_read = found.start() if found.lastgroup == "last_calls" else found.end()
             if found.lastgroup == "call":
                 self._add_calls(found)
-            else:
+            elif found.lastgroup == "of_call":  # It stays if it belongs to a call that could not be read.
+                choice.text += found[0] if self._form.calls.opener in choice.text else ""
+            elif found.lastgroup != "stray":
                 self._in_reasoning = not self._in_reasoning
 
     def _add_calls(self, found: Any) -> None:
@@ -105,15 +111,32 @@ class ReplyParser:
 
 
 @cache
-def _patterns(reasoning: ReasoningFormat | None, calls: CallFormat | None) -> tuple[Any, Any]:
-    """What to search for outside the reasoning, and inside it."""
-    opener = rf"\A{GAP}{regex.escape(reasoning.opener)}\n{{0,2}}" if reasoning else NEVER
-    closer = rf"\n{{0,2}}{regex.escape(reasoning.closer)}\n{{0,2}}" if reasoning else NEVER
+def _patterns(reasoning: ReasoningFormat | None, calls: CallFormat | None, is_shaped: bool) -> list[list[Any]]:
+    """What to search for outside the reasoning, and inside it. They are searched apart, since one pattern would prefer
+    a whole marker to the unfinished call around it."""
+    outside, inside = [], []
+    if reasoning:
+        opener, closer = regex.escape(reasoning.opener), regex.escape(reasoning.closer)
+        outside.append(rf"\A{GAP}{opener}\n{{0,2}}")
+        inside.append(rf"\n{{0,2}}{closer}\n{{0,2}}")
+        inside.append(rf"(?P<stray>{_unquoted([reasoning.opener])}\n{{0,2}})")
+    if reasoning and not is_shaped:
+        outside.append(rf"{_unquoted([reasoning.opener])}\n{{0,2}}")
+        outside.append(rf"(?P<stray>(?<![^\n]){closer}\n{{0,2}}|{_unquoted(reasoning.markers)})")
     if calls:
-        opener += rf"|(?P<call>{calls.pattern}(?:{GAP}\Z)?)"
+        outside.append(rf"(?P<call>{calls.pattern}(?:{GAP}\Z)?)")
+    if calls and calls.opener:
         # A model may forget the closer. Whole calls with nothing after them then end the reasoning.
-        closer += rf"|(?P<last_calls>(?:{calls.pattern})++\s*\Z)" if calls.opener else ""
-    return regex.compile(opener, regex.DOTALL), regex.compile(closer, regex.DOTALL)
+        inside[:1] = [rf"{closing}|(?P<last_calls>(?:{calls.pattern})++\s*\Z)" for closing in inside[:1]]
+    if calls and calls.opener and not is_shaped:
+        outside.append(rf"(?P<of_call>{_unquoted(set(calls.markers) - {calls.opener})})")
+    return [[regex.compile(pattern, regex.DOTALL) for pattern in patterns] for patterns in (outside, inside)]
+
+
+def _unquoted(markers: Iterable[str]) -> str:
+    """Between quotes or backticks, a marker is what the model is talking about."""
+    either = f"(?:{'|'.join(map(regex.escape, markers))})"
+    return rf"""(?:(?<![`'"]){either}|{either}(?![`'"]))"""
 
 
 def _read_calls(name: str | None, text: str, syntax: str, tools: Tools) -> list[tuple[str, str]]:
@@ -144,12 +167,26 @@ def _from_xml(text: str, schema: Schema) -> Any:
         return json.loads(text.removesuffix("</function>"))
     arguments = {}
     for found in regex.finditer(PARAMETER, text, regex.DOTALL):
-        arguments[found["key"]] = written = found["value"]
-        with suppress(ValueError, RecursionError):
-            value = json.loads(PYTHON_WORDS.get(written.strip(), written), parse_constant=str)
-            if TYPES[type(value)] in schema.types_of_property(found["key"]) - {"string"}:
-                arguments[found["key"]] = value
+        key, written = found["key"], found["value"]
+        types, value = schema.types_of_property(key) or {"string"}, _literal(written.strip())
+        if TYPES[type(value)] in types - {"string"}:
+            arguments[key] = value
+        elif "string" in types:
+            arguments[key] = written
+        elif written.strip():
+            raise ValueError(f"{key} has no type that its schema allows.")
+        elif "null" in types:  # Otherwise an empty tag is an argument that is left out.
+            arguments[key] = None
     return arguments
+
+
+def _literal(text: str) -> Any:
+    """Its value as JSON, or as the Python that templates print. If it is neither, the text itself."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(PYTHON_WORDS.get(text, text), parse_constant=str)
+    with suppress(ValueError, RecursionError, SyntaxError, TypeError, MemoryError):
+        return json.loads(json.dumps(ast.literal_eval(text))) if text.startswith(("[", "{")) else text
+    return text
 
 
 def _as_json(token: Any) -> str:

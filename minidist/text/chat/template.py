@@ -3,6 +3,8 @@
 Templates know less than OpenAI's protocol does. Some raise at a second system message or at two user turns in a row,
 and others drop tools, past calls or a whole role in silence. So a conversation is put in ever plainer forms, until
 the template takes one and shows it in full. To see what it shows, each text is swapped for a numbered mark.
+
+Templates for models that see images may read a content only as a list of parts. A sample conversation shows which do.
 """
 
 import dataclasses
@@ -20,17 +22,23 @@ from minidist.common.validation import Json, refuse
 from minidist.text.chat.formats import CALL_FORMATS, HERMES, REASONING_FORMATS, CallFormat, ReasoningFormat
 from minidist.text.chat.messages import Conversation, Tools
 
-MARK, MARKS = "mark{}mark", re.compile(r"mark(\d+)mark")
+MARK, MARKS = "mark{}mark", re.compile(r"mark(\d+)mark", re.IGNORECASE)
 QUESTION = {"role": "user", "content": "Why?"}
 SAMPLE_PARAMETERS = {"type": "object", "properties": {"x": {"type": "integer", "description": "A number."}}}
 SAMPLE_FUNCTION = {"name": "sample_tool", "description": MARK.format(0), "parameters": SAMPLE_PARAMETERS}
 SAMPLE_TOOLS = [{"type": "function", "function": SAMPLE_FUNCTION}]
 SAMPLE_CALL = {"id": "123456789", "type": "function", "function": {"name": "sample_tool", "arguments": {"x": 1}}}
-SAMPLE_EXCHANGE = [
+SAMPLE_EXCHANGE: list[Json] = [
     QUESTION,
     {"role": "assistant", "content": "", "tool_calls": [SAMPLE_CALL]},
     {"role": "tool", "content": "Because.", "tool_call_id": "123456789"},
 ]
+SAMPLE_OF_ROLE: dict[str, list[Json]] = {  # Each has only the roles before it, and one marked turn of its own.
+    "user": [{"role": "user", "content": MARK.format(1)}],
+    "assistant": [QUESTION, {"role": "assistant", "content": MARK.format(1)}],
+    "system": [{"role": "system", "content": MARK.format(1)}, QUESTION],
+    "tool": [*SAMPLE_EXCHANGE[:2], SAMPLE_EXCHANGE[2] | {"content": MARK.format(1)}],
+}
 
 
 def is_jinja(text: Any) -> bool:
@@ -80,9 +88,10 @@ class Template:
                 dropped = {role for mark, role in enumerate(roles) if mark not in shown and (mark or offered)}
                 if not dropped:
                     return render(turns, offered, continue_final_message=continues)
-                if dropped <= {"user", "assistant"}:
+                if dropped <= {"user", "assistant"} and len(roles) - 1 in shown:  # Never the last turn.
                     shortened = shortened or render(turns, offered, continue_final_message=continues)
-                failure = f"would drop a message whose role is {min(dropped)[:60]!r}. Put its text in a 'user' message."
+                fix = "Give another template." if "user" in dropped else "Put its text in a 'user' message."
+                failure = f"would drop a message whose role is {min(dropped)[:60]!r}. {fix}"
             except Exception as error:  # A template is a program, and may raise anything.
                 failure = f"refused these messages: {error!s:.500}"
         if shortened is None:
@@ -100,18 +109,39 @@ class Template:
             yield alternating(turns, keep_system=False), offered
 
     def _render(self, turns: list[Json], tools: list[Json] | None, /, **more: Any) -> str:
+        return self._apply(in_parts(turns, self._roles_in_parts), tools, **more)
+
+    def _apply(self, turns: list[Json], tools: list[Json] | None, /, **more: Any) -> str:
         return str(self._hf.apply_chat_template(turns, tools=tools, chat_template=self._source, tokenize=False, **more))
+
+    @cached_property
+    def _roles_in_parts(self) -> set[str]:
+        """Those whose words the template shows only if they come as a part."""
+
+        def shows(turns: list[Json], roles: set[str]) -> bool:
+            try:
+                return MARKS.search(self._apply(in_parts(turns, roles), None)) is not None
+            except Exception:
+                return False
+
+        found: set[str] = set()
+        for role, turns in SAMPLE_OF_ROLE.items():
+            if not shows(turns, found) and shows(turns, found | {role}):
+                found.add(role)
+        return found
 
     # ---- How the model writes
 
-    def reasoning_after(self, prompt: str, continued: str) -> ReasoningFormat | None:
-        """How the answer's reasoning reads, if any can still come. The prompt may have opened it, or closed it."""
+    def reasoning_after(self, prompt: str, continued: str, is_held: bool) -> ReasoningFormat | None:
+        """How the answer's reasoning reads. The prompt may have opened it, or closed it. A model may reason even after
+        that, unless its answer `is_held` to a grammar."""
         form = self._reasoning_format
-        if form is None or prompt.rstrip().endswith(form.closer) or form.closer in continued:
+        if form is None:
             return None
-        if prompt.rstrip().endswith(form.opener) or continued.lstrip().startswith(form.opener):
+        is_closed = prompt.rstrip().endswith(form.closer) or form.closer in continued
+        if not is_closed and (prompt.rstrip().endswith(form.opener) or continued.lstrip().startswith(form.opener)):
             return dataclasses.replace(form, begun=True)
-        return None if continued else form
+        return None if is_held and (is_closed or continued) else form
 
     @property
     def call_format(self) -> CallFormat:
@@ -148,11 +178,20 @@ def _marked(turns: list[Json]) -> tuple[list[Json], list[str]]:
         roles.append(role)
         return MARK.format(len(roles) - 1)
 
-    marked: list[Json] = [turn | {"content": turn["content"].strip() and mark(turn["role"])} for turn in turns]
-    for turn in filter(lambda turn: "tool_calls" in turn, marked):
-        calls = turn["tool_calls"]
-        turn["tool_calls"] = [c | {"function": c["function"] | {"arguments": {"x": mark("tool")}}} for c in calls]
+    marked: list[Json] = []
+    for turn in turns:
+        marked.append(turn | {"content": turn["content"].strip() and mark(turn["role"])})
+        if calls := turn.get("tool_calls"):
+            marks = [call | {"function": call["function"] | {"arguments": {"x": mark("tool")}}} for call in calls]
+            marked[-1]["tool_calls"] = marks
     return marked, roles
+
+
+def in_parts(turns: list[Json], roles: set[str]) -> list[Json]:
+    return [
+        turn | {"content": [{"type": "text", "text": turn["content"]}]} if turn["role"] in roles else turn
+        for turn in turns
+    ]
 
 
 # ---- Plainer forms of a conversation

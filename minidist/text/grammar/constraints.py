@@ -103,11 +103,9 @@ class Constraints:
                 raise InvalidArgument(str(error), "tools" if of_tool else "structured_outputs") from None
 
     def _add_grammar(self, requests: list["Request"], shape: StructuredOutputsParams | None, now: bool) -> None:
-        try:
-            from minidist.text.grammar.lark import answer_grammar
-            from minidist.text.grammar.matcher import GrammarCompiler, GrammarRule
-        except ImportError as error:
-            raise InvalidArgument(f"A grammar needs llguidance ({error}). Run: pip install llguidance") from None
+        from minidist.text.grammar.lark import answer_grammar  # Here, since they import llguidance.
+        from minidist.text.grammar.matcher import GrammarCompiler, GrammarRule
+
         with self._making_compiler:
             compiler = self._compiler = self._compiler or GrammarCompiler(self._tokenizer, self._vocab_size)
         form = requests[0].form
