@@ -16,7 +16,7 @@ LAYOUTS = {"tp": {"tensor_parallel_size": 2}, "split": {"prefill": "tp=1", "deco
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 def test_answers_are_right_whichever_worker_is_killed_and_closing_leaves_none(start, model, layout):
-    with start(**layout) as llm:
+    with start(step_timeout=600, **layout) as llm:  # An emulator is slow to start a Python.
         assert_matches(model, llm.generate(prompts(5, 70), greedy()))
         pids = []
         for victim in (0, 1):
@@ -34,7 +34,7 @@ DRIVER = """
 import os, signal, sys, threading, minidist
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
-llm = minidist.LLM(sys.argv[1], device="cpu", tensor_parallel_size=2)
+llm = minidist.LLM(sys.argv[1], device="cpu", tensor_parallel_size=2, step_timeout=600)
 print(*(worker.pid for worker in llm.stats().workers), flush=True)
 try:
     threading.Timer(0.1, os.kill, [0, getattr(signal, "CTRL_C_EVENT", signal.SIGINT)]).start()
