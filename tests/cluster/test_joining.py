@@ -1,4 +1,4 @@
-"""Links, the driver's listener, the supervisor and the launcher, on real sockets but with no engine."""
+"""Links, the listener, the supervisor, the launcher and a worker's threads, on real sockets but with no engine."""
 
 import os
 import pickle
@@ -13,18 +13,21 @@ from contextlib import ExitStack, closing
 from multiprocessing import AuthenticationError, connection
 from pathlib import Path
 from queue import SimpleQueue
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from minidist import EngineError
-from minidist.cluster import launcher, link, supervisor
+from minidist.cluster import launcher, link, supervisor, worker_process
 from minidist.cluster.handshake import Dismiss, Join, Launch, Listener
 from minidist.cluster.link import Link
+from minidist.cluster.wire import Failure
 from minidist.common.options import EngineOptions
+from minidist.common.plans import CancelTransfer
 from minidist.model.loading.files import find_model
 from minidist.parallel.groups import Rendezvous
-from tests.processes import free_port, is_gone, python, wait_until
+from tests.processes import free_port, is_gone, posix_only, python, wait_until
 from tests.tiny import edit_config, edit_weights
 
 pytestmark = pytest.mark.timeout(120)
@@ -269,3 +272,48 @@ def test_a_worker_finds_our_modules_and_is_not_held_to_torchruns_one_thread(monk
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "1")
     environment = launcher.Launcher("127.0.0.1", 1, KEY, "model")._environment
     assert environment["PYTHONPATH"].startswith(str(tmp_path)) and "OMP_NUM_THREADS" not in environment
+
+
+@posix_only("getpgid")
+def test_a_worker_has_its_own_process_group_and_so_gets_no_ctrl_c(launched):
+    with closing(launcher.Launcher("127.0.0.1", 1, KEY, "model")) as ours:
+        ours.launch("ticket")
+        assert os.getpgid(launched[0].pid) == launched[0].pid
+
+
+# ---- A worker's threads. It has no model here, and its exits and pauses are only noted.
+
+
+@pytest.fixture
+def worker(links, monkeypatch):
+    """A worker, the driver's end of its link, and the queue of what it does."""
+    done = SimpleQueue()
+    monkeypatch.setattr(worker_process, "os", SimpleNamespace(_exit=lambda status: done.put(f"exit {status}")))
+    monkeypatch.setattr(worker_process, "time", SimpleNamespace(sleep=lambda seconds: done.put("pause")))
+    ours = worker_process.WorkerProcess(links[0], None)
+    ours._beat = lambda: None
+    yield ours, links[1], done
+    links[1].close()
+    while done.get(timeout=10) != "exit 0":  # It ends with its driver.
+        pass
+
+
+def test_a_busy_worker_hears_a_cancellation_and_reports_an_order_that_fails(worker):
+    ours, driver, done = worker
+    ours.transfers, ours._serve = SimpleNamespace(obey=lambda order: done.put(1 / order.id)), lambda: None
+    ours.run()
+    driver.send(CancelTransfer(1))
+    assert done.get(timeout=10) == 1
+    driver.send(CancelTransfer(0))
+    assert driver.receive() == Failure("ZeroDivisionError: division by zero", False)
+    assert [done.get(timeout=10) for _ in range(2)] == ["pause", "exit 1"]
+    threading.Thread(target=ours._listen).start()
+
+
+@pytest.mark.parametrize("was_waiting", [False, True])
+def test_a_worker_that_fails_while_it_waits_for_a_peer_lets_that_peer_report_first(worker, was_waiting):
+    ours, driver, done = worker
+    ours.heartbeat.waiting, ours._serve = was_waiting, lambda: 1 / 0
+    ours.run()
+    assert "ZeroDivisionError" in driver.receive().cause
+    assert [done.get() for _ in range(done.qsize())] == ["pause"] * (1 + was_waiting) + ["exit 1"]

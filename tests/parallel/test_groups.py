@@ -54,3 +54,13 @@ def test_an_nccl_group_is_told_its_card_where_torch_would_choose_by_rank(monkeyp
     rendezvous = Rendezvous("127.0.0.1", 0, "127.0.0.1")
     group = rendezvous.nccl("the second replica", 1, 2, Heartbeat(), torch.device("cuda", 3))
     assert (group.rank, group.size, group._backend.card) == (1, 2, card)
+
+
+def test_a_strided_tensor_arrives_as_its_values(rendezvous):
+    sent = torch.arange(12.0).view(3, 4)[:, 1:3]
+    with ThreadPoolExecutor() as pool:
+        joining = pool.submit(rendezvous.gloo, "pair", 1, 2, 30)
+        group = rendezvous.gloo("pair", 0, 2, 30)
+        receiving = pool.submit(joining.result().receive, torch.empty(3, 2), 0)
+        group.send(sent, 1)
+        assert torch.equal(receiving.result(), sent)
