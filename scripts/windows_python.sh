@@ -23,7 +23,8 @@ PIP=("$PWD/.venv/bin/python" -m pip --disable-pip-version-check)
 "${PIP[@]}" install -q --upgrade --no-deps --no-compile --only-binary=:all: --platform win_amd64 --python-version 3.12 \
     --target "$DIR/env/Lib/site-packages" -r "$DIR/requirements.txt"
 
-# Wine 8 lacks two things: what Python's optional _wmi calls, and the library that Rust takes random bytes from.
+# Wine 8 lacks CopyFile2 and what _wmi calls, which Python can do without, and the library that gives Rust random bytes.
+echo 'import _winapi; del _winapi.CopyFile2' > "$DIR/env/Lib/site-packages/sitecustomize.py"
 rm -f "$DIR/env/DLLs/_wmi.pyd"
 printf 'EXPORTS\nProcessPrng = advapi32.SystemFunction036\n' > "$DIR/forward.def"
 x86_64-w64-mingw32-ld -shared -e 0 "$DIR/forward.def" -o "$DIR/env/bcryptprimitives.dll"
