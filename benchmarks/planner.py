@@ -19,9 +19,8 @@ from minidist import LLM
 from minidist.common.options import EngineOptions, ReplicaLayout
 from minidist.model.resolve import resolve
 from minidist.tools.bench import run_on_engine
-from minidist.tools.cost import Shape
-from minidist.tools.goodput import Sample, Targets, crossing
-from minidist.tools.profile import PROBES, Profile, StepClock, fit, time_steps
+from minidist.tools.goodput import AS_MEASURED, Sample, Targets, crossing
+from minidist.tools.profile import PROBES, Profile, fit, time_steps
 from minidist.tools.search import Candidate, Search, Side
 from minidist.tools.workload import PRESETS, Load, preset_lengths
 
@@ -36,12 +35,7 @@ RATE_STEP, MOST_RUNS, TOLERANCE = 1.2, 3, 0.2
 class Run:
     rate: float
     samples: list[Sample]
-    steps: list[tuple[Shape, float]]
     slowdown: float  # Of the host since the fit: the mean of the probes before and after.
-
-
-def measured_over_fitted(profile: Profile, layout: ReplicaLayout, steps: list[tuple[Shape, float]]) -> float:
-    return sum(seconds for _, seconds in steps) / sum(sum(profile.stage_seconds(layout, shape)) for shape, _ in steps)
 
 
 def slowed(search: Search, profile: Profile, slowdown: float) -> Search:
@@ -58,14 +52,16 @@ class Engines:
 
     def get(self, candidate: Candidate) -> LLM:
         if candidate not in self._started:
-            options = self._profile.options | candidate.options | {"worker_processes": True}
+            options = self._profile.options | candidate.options | AS_MEASURED
             self._started[candidate] = llm = self._stack.enter_context(LLM(self._model, **options))
             time_steps(llm, [SPEED_PROBE])  # To warm it up.
         return self._started[candidate]
 
     def slowdown(self) -> float:
         replicas = next((candidate for candidate in self._started if candidate.sides == DP_2.sides), DP_2)
-        return measured_over_fitted(self._profile, ReplicaLayout(), time_steps(self.get(replicas), [SPEED_PROBE]))
+        steps = time_steps(self.get(replicas), [SPEED_PROBE])
+        fitted = sum(sum(self._profile.stage_seconds(ReplicaLayout(), shape)) for shape, _ in steps)
+        return sum(seconds for _, seconds in steps) / fitted
 
 
 def measure(search: Search, candidate: Candidate, engines: Engines, rate: float, before: float) -> list[Run]:
@@ -73,11 +69,9 @@ def measure(search: Search, candidate: Candidate, engines: Engines, rate: float,
     assert search.num_requests
     llm, runs, verdicts = engines.get(candidate), [], set()
     while len(verdicts) < 2 and len(runs) < MOST_RUNS:
-        llm.observers.add(clock := StepClock())
         samples = run_on_engine(llm, search.load.arrivals(rate, search.num_requests))
-        llm.observers.remove(clock)
         after = engines.slowdown()
-        runs.append(Run(rate, samples, clock.steps, (before + after) / 2))
+        runs.append(Run(rate, samples, (before + after) / 2))
         share = search.targets.share(samples)
         print(f"{candidate}: {share:.0%} at {rate:.2f} requests/s, host x{runs[-1].slowdown:.2f}", file=sys.stderr)
         verdicts.add(passed := share >= search.targets.attainment)
@@ -98,21 +92,6 @@ def compare(search: Search, profile: Profile, candidate: Candidate, runs: list[R
     return [f"{measured:.2f}", *cells, "yes" if abs(predictions[1] / measured - 1) <= TOLERANCE else "no"]
 
 
-def diagnose(search: Search, profile: Profile, candidate: Candidate, run: Run) -> list[str]:
-    """Steps off by more than the host point to the fit; latencies that are off by themselves, to the simulator."""
-    arrivals = search.load.arrivals(run.rate, len(run.samples))
-    both = slowed(search, profile, run.slowdown).simulator(candidate).run(arrivals), run.samples
-    cells = [f"{run.rate:.2f}", " / ".join(f"{search.targets.share(samples):.0%}" for samples in both)]
-    for latency in ("ttft", "tpot"):
-        deciles = [statistics.quantiles([1e3 * getattr(s, latency) for s in samples], n=10) for samples in both]
-        cells += [" / ".join(f"{values[place]:.0f}" for values in deciles) for place in (4, 8)]
-    cells.append(f"{run.slowdown:.2f}")
-    for side, has_prompt in ((candidate.sides[0], True), (candidate.sides[-1], False)):
-        steps = [step for step in run.steps if bool(step[0].prompts) == has_prompt]
-        cells.append(f"{measured_over_fitted(profile, side.layout, steps):.2f}" if steps else "-")
-    return cells
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=MODEL)
@@ -126,7 +105,7 @@ def main() -> None:
         profile = fit(arguments.model, spec, {"device": "cpu"}, 2)
     print(f"{arguments.model} on {machine()}\nFitted weights: {profile.weights}\n", flush=True)
 
-    results, details = [], []
+    results = []
     with ExitStack() as stack:
         engines = Engines(arguments.model, profile, stack)
         for means, ttft_factor, tpot_factor in LOADS:
@@ -146,14 +125,10 @@ def main() -> None:
             runs = measure(search, candidate, engines, expected or long_run, slowdown)
             setting = [name, f"{search.targets.ttft}, {search.targets.tpot}", candidate, f"{long_run:.2f}"]
             results.append([*setting, search.num_requests, *compare(search, profile, candidate, runs, 2 * long_run)])
-            details += [[name, *diagnose(search, profile, candidate, run)] for run in runs]
             print(*results[-1], sep=" | ", file=sys.stderr)
 
     setting = ["Tokens in:out", "TTFT, TPOT, s", "Ranked first", "Predicted, long run", "Requests"]
     table([*setting, "Measured", "Predicted as fitted", "With the host's drift", f"Within {TOLERANCE:.0%}"], results)
-    print("Each run, as simulated / measured, in ms. The last three columns are measured time over fitted time.\n")
-    latencies = ["TTFT p50", "TTFT p90", "TPOT p50", "TPOT p90"]
-    table(["Tokens in:out", "Rate", "Attained", *latencies, "Probe", "Steps with prompts", "Decode steps"], details)
 
 
 if __name__ == "__main__":

@@ -33,14 +33,7 @@ def flags(command: str) -> str:
     COMMANDS[command].add_flags(parser := argparse.ArgumentParser(add_help=False))
     shared = [flag(name) for name in declared(EngineOptions) | declared(SamplingParams)]
     own = [action for action in parser._actions if name(action) not in shared]
-    rows = [
-        [
-            f"`{name(a)}`",
-            (a.help or "") % vars(a) + (f" One of {', '.join(a.choices)}." if a.choices else ""),
-        ]
-        for a in own
-    ]
-    return table(["Flag", "Meaning"], rows)
+    return table(["Flag", "Meaning"], [[f"`{name(action)}`", (action.help or "") % vars(action)] for action in own])
 
 
 def line_summary() -> str:
@@ -55,7 +48,7 @@ def line_summary() -> str:
 def pages() -> dict[Path, str]:
     """Each page's text, with what lies between `<!-- name -->` and `<!-- end -->` made anew."""
     parts = {"engine options": options(EngineOptions), "sampling options": options(SamplingParams)}
-    parts |= {f"{command} flags": flags(command) for command in COMMANDS if command not in ("chat", "check")}
+    parts |= {f"{command} flags": flags(command) for command in ("run", "serve")}
     parts |= {"line summary": line_summary()}
     parts |= {"speculative options": options(SpeculativeConfig)} | vllm_tables()
     texts = {page: page.read_text("utf-8") for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}

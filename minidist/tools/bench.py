@@ -28,7 +28,7 @@ from minidist.engine.observer import Observer
 from minidist.llm import LLM
 from minidist.platform.logs import format_table
 from minidist.text.request import Request
-from minidist.tools.goodput import Sample, Targets, highest_rate, milliseconds, summarize
+from minidist.tools.goodput import AS_MEASURED, Sample, Targets, highest_rate, milliseconds, summarize
 from minidist.tools.workload import Arrival, Load, add_workload_flags, read_load, read_targets, save_result
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def main(arguments: argparse.Namespace) -> int:
             server = Server(arguments.url, api_key, arguments.timeout, name)
             send, context, model = server.run, server.connect() or sys.maxsize, server.model
         else:
-            llm = stack.enter_context(LLM(arguments.model, **{"worker_processes": True} | options))  # As it is served.
+            llm = stack.enter_context(LLM(arguments.model, **AS_MEASURED | options))
             send, context, model = partial(run_on_engine, llm), llm.max_model_len, llm.model
         runs, goodput, verdict = _measure(send, load_for(context), targets, arguments.rate, arguments.num_requests)
 

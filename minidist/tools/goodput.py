@@ -13,6 +13,9 @@ import numpy as np
 
 from minidist.trace.recorder import spans
 
+# An engine is measured with its model in a process of its own, as it is served. Random prompts make a model loop, and
+# so would flatter speculation.
+AS_MEASURED: dict[str, Any] = {"worker_processes": True, "speculative_config": {"method": "none"}}
 PHASES = {
     "queued": "queueing",
     "swapped": "queueing",

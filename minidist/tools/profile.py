@@ -26,6 +26,7 @@ from minidist.llm import LLM
 from minidist.parallel.tensor import Shard
 from minidist.platform.host import host_memory
 from minidist.tools.cost import MEMORY_SHARE, CostModel, Shape, stage_depths, tp_sizes
+from minidist.tools.goodput import AS_MEASURED
 
 log = logging.getLogger(__name__)
 FORMAT = 1
@@ -133,13 +134,9 @@ def fit(model: str, spec: ModelSpec, options: dict[str, Any], devices: int | Non
     sizes = tp_sizes(spec, min(devices, 8))
     for tp in sizes:
         log.info("Profiling at TP %d.", tp)
-        layout = {
-            "tensor_parallel_size": tp,
-            "data_parallel_size": max(1, min(devices, 4) // tp),
-            "worker_processes": True,
-        }
+        layout = {"tensor_parallel_size": tp, "data_parallel_size": max(1, min(devices, 4) // tp)}
         try:
-            with LLM(model, **layout, **options) as llm:
+            with LLM(model, **AS_MEASURED | layout | options) as llm:
                 time_steps(llm, [WARM_UP])
                 weights[tp] = solve(spec, time_steps(llm, PROBES))
                 rank = llm.ranks()[0]

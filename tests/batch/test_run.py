@@ -332,6 +332,18 @@ def test_two_runs_cannot_share_an_output(run, tmp_path, capsys):
         assert run(LINES)[0] == 2 and "Another run is writing" in closing_line(capsys)
 
 
+def test_a_file_of_format_3_from_before_speculation_was_the_default_resumes_as_raw_logprobs(tmp_path, capsys):
+    """Commit 4e9da79 wrote it, with these flags."""
+    released = ROOT / "tests/released"
+    output = shutil.copy(released / "results-3.jsonl", tmp_path)
+    words = ["run", str(released / "model-3"), "--input", str(released / "rows.jsonl"), "--output", output]
+    words += ["--max-tokens", "4", "--seed", "7", "--logprobs", "1", "--dtype", "float32", "--device", "cpu"]
+    for flags in [], ["--speculative-config", '{"method": "none"}', "--logprobs-mode", "raw_logprobs"]:
+        assert main([*words, *flags]) == 0 and closing_line(capsys).startswith("0 answered, 5 reused")
+    assert main([*words, "--logprobs-mode", "processed_logprobs"]) == 2 and "other settings" in closing_line(capsys)
+    assert (tmp_path / "results-3.jsonl").read_bytes() == (released / "results-3.jsonl").read_bytes()
+
+
 def test_a_resumed_run_samples_what_an_unbroken_one_would(run, tmp_path, llm):
     flags = ["--temperature", "1", "--seed", "3"]
     _, whole = run("same\n" * 3, *flags, name="in.txt")

@@ -18,6 +18,7 @@ from minidist.common.flags import flag, given
 from minidist.common.options import EngineOptions, ReplicaLayout
 from minidist.engine.scheduler import Step
 from minidist.model.resolve import resolve
+from minidist.tools import bench
 from minidist.tools.cost import DEVICES, Estimate, Shape
 from minidist.tools.goodput import Sample, Targets, highest_rate, summarize
 from minidist.tools.plan import split_verdict
@@ -361,6 +362,20 @@ def test_a_goodput_is_no_lower_bound_once_a_higher_rate_has_missed(model, tmp_pa
     assert "lower bound" not in capsys.readouterr().out
     records = [(record["arrival"], record["ttft"], record["tpot"]) for record in saved["runs"][0]["records"]]
     assert records == [pytest.approx((10 * number, 1, 1)) for number in range(1, 10)]
+
+
+def test_bench_speculates_only_when_asked(model, monkeypatch):
+    drafted, run = [], bench.run_on_engine
+
+    def noted(llm, arrivals):
+        samples = run(llm, [arrival._replace(prompt=list(range(256))) for arrival in arrivals])
+        drafted.append(llm.stats().draft_tokens)
+        return samples
+
+    monkeypatch.setattr(bench, "run_on_engine", noted)
+    command = ["bench", model, *"--no-worker-processes --workload 4:40 --rate 1000 --num-requests 1".split()]
+    assert main(command) == 0 and drafted[-1] == 0
+    assert main([*command, "--speculative-config", '{"method": "ngram", "prompt_lookup_min": 1}']) == 0 and drafted[-1]
 
 
 def bench_server(server, folder, workload, count):
