@@ -26,7 +26,7 @@ from minidist.common.errors import InvalidArgument
 from minidist.common.flags import add_declared, add_engine_flags, add_model_argument, given, text
 from minidist.common.options import EngineOptions
 from minidist.common.outputs import CompletionOutput, Logprobs, RequestOutput
-from minidist.common.sampling_params import SamplingParams
+from minidist.common.sampling_params import SamplingParams, with_defaults
 from minidist.common.validation import Json, declared
 from minidist.llm import LLM
 from minidist.platform.logs import REFRESH_SECONDS, BackgroundStream, Progress, flush
@@ -47,6 +47,7 @@ Next, with the environment activated, try:
   minidist serve         for a server that OpenAI's clients can call
   python -m course       to build an engine of your own
 """
+IMPOSSIBLE = -9999.0  # OpenAI's log-probability for such a token, since JSON has no infinity.
 MAX_WARNINGS = 5  # Of each kind. The closing line counts them all.
 REMARKS = {
     "max_tokens": "cut short by --max-tokens",
@@ -304,7 +305,7 @@ def _start(llm: LLM, task: Task) -> Started:
         defaults = llm.sampling_defaults | task.defaults
         return Started(task, *batch_job(llm, task.batch_line, defaults, task.position, task.row.line))
     try:
-        params = SamplingParams(**llm.sampling_defaults | task.options)
+        params = with_defaults(llm.sampling_defaults, task.options)
         request = task.to_request(partial(llm.prepare, params=params), partial(llm.prepare_chat, params=params))
     except InvalidArgument as error:
         return Started(task, [], partial(_failure, task, str(error)))
@@ -344,7 +345,7 @@ def _choice(choice: CompletionOutput, is_json: bool) -> Json:
 
 
 def _numbers(position: Logprobs) -> dict[int, float]:
-    return {token: entry.logprob for token, entry in position.items()}
+    return {token: max(entry.logprob, IMPOSSIBLE) for token, entry in position.items()}
 
 
 class Summary:

@@ -107,7 +107,7 @@ def _file_digest(path: Path) -> str:
 def engine_identity(llm: LLM) -> str:
     """What only a running engine knows: the type that dtype="auto" came to, and weights that only other hosts have."""
     ranks = [rank.ready for rank in llm.ranks()]
-    _, dtype, _ = ranks[0].kind.split()
+    dtype = ranks[0].dtype
     if llm.options.listen and not all(path.is_file() for path in _model_files(llm.model, llm.options)):
         return f"{dtype} {digest(sorted({rank.weights_digest for rank in ranks}))}"
     return dtype

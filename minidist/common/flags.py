@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import copy
+import difflib
 import json
 import re
 import sys
@@ -33,7 +34,12 @@ class Parser(argparse.ArgumentParser):
         words: list[str] = []
         for word in sys.argv[1:] if args is None else args:
             words.append(TEXT_MARK + word if words and words[-1] in text_flags else word)
-        return super().parse_known_args(words, namespace)
+        namespace, unknown = super().parse_known_args(words, namespace)
+        known = [name for action in self._actions if action.help != argparse.SUPPRESS for name in action.option_strings]
+        for word in unknown:
+            if close := difflib.get_close_matches(word.partition("=")[0], known, n=1, cutoff=0.75):
+                raise InvalidArgument(f"Unknown flag {word!r}. Did you mean {close[0]}?")
+        return namespace, unknown
 
 
 def text(word: str) -> str:

@@ -8,7 +8,7 @@ from minidist.common.errors import InvalidArgument, PromptTooLong
 from minidist.common.flags import add_declared, add_engine_flags, add_model_argument, given, text
 from minidist.common.options import EngineOptions
 from minidist.common.plugins import load_plugins
-from minidist.common.sampling_params import SamplingParams
+from minidist.common.sampling_params import SamplingParams, with_defaults
 from minidist.common.validation import Json, declared
 from minidist.llm import LLM
 from minidist.model.resolve import resolve
@@ -36,7 +36,7 @@ def main(arguments: argparse.Namespace) -> int:
     SamplingParams(**sampling)  # Like a missing template, a bad flag is refused before the weights are fetched.
     _check_template(arguments.model, EngineOptions(**options))
     with LLM(arguments.model, **options) as llm:
-        session = Session(llm, SamplingParams(**llm.sampling_defaults | sampling), arguments.system_prompt)
+        session = Session(llm, with_defaults(llm.sampling_defaults, sampling), arguments.system_prompt)
         llm.prepare([0], session.params)  # A bad schema would fail every turn.
         flush()
         set_up_input()

@@ -556,6 +556,20 @@ def test_a_blank_completion_from_a_chat_model_suggests_chat(model, capsys):
         assert ("1 blank, so try --chat" in closing_line(capsys)) == suggests
 
 
+def test_a_token_that_could_not_be_sampled_has_a_log_probability_that_json_can_hold(run):
+    flags = "--logprobs-mode processed_logprobs --logprobs 2 --temperature 1 --top-k 1 --max-tokens 1"
+    _, (result,) = run('{"prompt": "a"}', *flags.split())
+    assert sorted(result["logprobs"][0].values()) == [-9999, 0]
+
+
+def test_a_checkpoints_suppressed_tokens_stay_so_beside_a_rows_biases(run, model, tmp_path):
+    _, (plain,) = run('{"prompt": "a"}', "--max-tokens", "1")
+    folder = shutil.copytree(model, tmp_path / "model")
+    edit_json(folder / "generation_config.json", suppress_tokens=plain["token_ids"])
+    _, (other,) = run('{"prompt": "a", "logit_bias": {"1": -1}}', "--model", str(folder), "--overwrite")
+    assert plain["token_ids"][0] not in other["token_ids"]
+
+
 @pytest.mark.parametrize("at_a_terminal", [False, True])
 def test_with_no_prompt_three_questions_are_answered_and_the_next_steps_named(
     model, capsys, monkeypatch, at_a_terminal
@@ -584,6 +598,7 @@ def test_a_terminal_gets_no_control_characters(model, capsys):
         (["--structured-outputs", '{"json": {"type": "nothing"}}'], "nothing"),
         (["--model", "./no/such/folder"], "is not a folder"),
         (["--output", "/no/such/folder/out.jsonl"], "cannot write"),
+        (["--repeat-penalty", "1.1"], "Did you mean --repetition-penalty?"),
         (["--temperature", "-1"], "temperature must be"),
         (["--kv-cache-size", "9000GiB"], "the memory has"),
     ],

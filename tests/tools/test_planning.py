@@ -373,7 +373,8 @@ def test_bench_speculates_only_when_asked(model, monkeypatch):
         return samples
 
     monkeypatch.setattr(bench, "run_on_engine", noted)
-    command = ["bench", model, *"--no-worker-processes --workload 4:40 --rate 1000 --num-requests 1".split()]
+    flags = "--no-worker-processes --workload 4:40 --rate 1000 --num-requests 1"
+    command = ["bench", model, *flags.split()]
     assert main(command) == 0 and drafted[-1] == 0
     assert main([*command, "--speculative-config", '{"method": "ngram", "prompt_lookup_min": 1}']) == 0 and drafted[-1]
 
