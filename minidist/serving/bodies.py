@@ -98,7 +98,7 @@ class Generation(Body):
     }
 
     stream: bool = Field(False, description="Answer with server-sent events.")
-    stream_options: StreamOptions = Field(StreamOptions.model_construct(), description="They matter only with stream.")
+    stream_options: StreamOptions = Field(default_factory=StreamOptions, description="They matter only with stream.")
     cache_salt: CacheSalt = None
     # OpenAI's service uses these for its records, its billing and its routing.
     store: NoEffect = None

@@ -118,7 +118,7 @@ class ResponsesBody(Shared):  # type: ignore[misc]
     )
     instructions: str | None = Field(None, description="A system message, put before the input.")
     max_output_tokens: int | None = Field(None, ge=0, description="Default: to the context's end.")
-    text: TextOptions = Field(TextOptions.model_construct(), description="Asks for structured output.")
+    text: TextOptions = Field(default_factory=TextOptions, description="Asks for structured output.")
     tools: list[FlatTool] = Field(
         [],
         max_length=MAX_TOOLS,
@@ -131,7 +131,7 @@ class ResponsesBody(Shared):  # type: ignore[misc]
         description=Conversation.model_fields["tool_choice"].description,
         examples=[NAMED_TOOL, {"type": "allowed_tools", "mode": "auto", "tools": [NAMED_TOOL]}],
     )
-    reasoning: ReasoningOptions = Field(ReasoningOptions.model_construct(), description="For a model that reasons.")
+    reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions, description="For a model that reasons.")
     include: list[str] = Field([], fail_fast=True, description="Anything but log-probabilities. It has no effect.")
     top_logprobs: int = only(0, "For log-probabilities, use chat.")
     background: bool = only(False, NO_STATE)
