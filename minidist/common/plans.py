@@ -179,10 +179,6 @@ class Ready(NamedTuple):
         """Ranks that exchange tensors must agree on it."""
         return f"{self.device} {self.dtype} {self.attention}"
 
-    @property
-    def kind(self) -> str:
-        return self.runs_as
-
 
 @dataclass(eq=False)
 class Rank:

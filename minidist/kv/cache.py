@@ -19,7 +19,6 @@ class KVCache:
             (StateGroup if size.kind.recurrent else AttentionGroup)(group, size, block_size, self._copies, keep_freed)
             for group, size in enumerate(pools)
         ]
-        self.states = next((group for group in self.groups if isinstance(group, StateGroup)), None)
 
     def take_copies(self) -> list[Copy]:
         """The copies that make the workers' memory agree with these tables. Their order matters."""

@@ -276,6 +276,7 @@ def test_random_traffic_leaks_nothing_reads_nothing_stale_and_ends(
 
     assert Counter(world.finished) == Counter(world.sequences)
     world.assert_idle()
+    assert {seq.finish_reason for seq in world.sequences} <= {"length", "abort", "error"}
     for seq in (seq for seq in world.sequences if seq.finish_reason == "length"):
         assert seq.num_tokens == seq.max_len
         if seq.params.prompt_logprobs is not None and seq.index == 0:
@@ -402,3 +403,63 @@ def test_a_window_holds_only_its_own_blocks_however_long_the_prompt():
     seq = world.add([0, 1, 2] * 300, 20)
     world.drain()
     assert world.pools[0].device_blocks == 3 and seq.num_output_tokens == 20 and world.computed == 919
+
+
+def test_a_window_resumes_from_the_cache_though_the_blocks_before_it_are_gone():
+    world = World(256, 0, kinds="window", spare=2)
+    for _ in range(2):
+        seq = world.add([0, 1, 2] * 20 + [1], 1)
+        world.drain()
+    assert seq.num_cached_tokens == 60
+
+
+def test_a_snapshot_that_exists_already_is_not_taken_again():
+    world = World(256, 0, kinds="full and state")
+    world.add([0] * 41, 1)
+    world.drain()
+    world.add([0] * 41, 1, scored=True)  # Its scores need every token to be computed again.
+    world.launch()
+    scheduler = world.schedulers[0]
+    world.finish_step(0)
+    assert scheduler.running[0].num_computed == 32 and not scheduler.cache.take_copies()
+
+
+def transferring(*prompts, **layout):
+    """A split in which these prompts have just left prefill."""
+    world = World(64, 0, **{"prefill": "tp=1"} | layout)
+    sequences = [world.add(prompt, 4) for prompt in prompts]
+    while not all(seq.remote_kv for seq in sequences):
+        world.launch()
+        world.finish_step(0)
+    world.launch()
+    return world, sequences
+
+
+def test_a_prefix_that_is_on_its_way_to_the_decode_replica_is_not_sent_twice():
+    world, _ = transferring([0] * 40 + [1], [0] * 40 + [2], max_num_batched_tokens=1000)
+    assert len(world.transfers) == 1
+    world.finish_transfer(0)
+    world.launch()
+    assert [len(transfer.target_blocks[0]) for transfer in world.transfers] == [1]
+
+
+def test_a_sequence_decodes_only_once_every_piece_has_come():
+    world, (seq,) = transferring([0] * 9, prefill="pp=3", decode="pp=2")
+    (transfer,) = world.transfers
+    assert [(piece.sender, piece.receiver) for piece in transfer.pieces] == [(0, 0), (1, 0), (2, 1)]
+    for _ in transfer.pieces:
+        assert seq.remote_kv
+        world.loop.handle(plans.PieceDone(transfer.id))
+    assert not seq.remote_kv and not seq.finish_reason
+
+
+def test_the_death_of_a_prefill_replica_ends_its_own_transfers_at_once_and_no_others():
+    world = World(64, 0, prefill="dp=2", max_num_seqs=1)
+    first, second = world.add([0] * 9, 4), world.add([1] * 9, 4)
+    world.launch()
+    world.finish_step(0), world.finish_step(1)
+    world.launch()
+    world.kill(0)
+    assert not world.transfers and not first.remote_kv and second.remote_kv
+    world.drain()
+    assert (world.router.counters.recomputes, world.router.counters.migrations) == (1, 1)

@@ -123,6 +123,7 @@ def test_a_layer_never_waits_for_the_device_nor_widens_its_weight_to_32_bits(mon
 
     monkeypatch.setattr(torch, "_weight_int4pack_mm", int4_on_meta)
     monkeypatch.setattr(pick_linear, "works", lambda *_: True)
+    monkeypatch.setattr(pick_linear, "tuned_layers", lambda device: quantized_cuda.LAYERS)
     weight = quantize(Weight(torch.empty(1024, 1000, device="meta")), name)
     layer = make_linear(weight, torch.bfloat16, exact)
     assert type(layer) is (QuantizedLinear if exact else KINDS[name])
