@@ -30,6 +30,7 @@ QWEN3_5 = {
     "tie_word_embeddings": True,
     "dtype": "bfloat16",
 }
+NO_DRAFTS = {"speculative_config": {"method": "none"}}
 WORKLOADS = {"recurrent": ["one", "few"], "through-transformers": ["single", "few"]}
 
 
@@ -37,12 +38,12 @@ def start(comparison: str, folder: str) -> dict[str, Runner]:
     """The engine that is measured, and then the one that it is measured against."""
     if comparison == "through-transformers":
         return {
-            "through transformers": Runner("minidist", model=MODEL, model_impl="transformers"),
-            "our decoder": Runner("minidist", model=MODEL),
+            "through transformers": Runner("minidist", model=MODEL, model_impl="transformers", **NO_DRAFTS),
+            "our decoder": Runner("minidist", model=MODEL, **NO_DRAFTS),
         }
     Qwen3_5TextConfig(**QWEN3_5).save_pretrained(folder)
     return {
-        "minidist": Runner("minidist", model=folder, load_format="dummy"),
+        "minidist": Runner("minidist", model=folder, load_format="dummy", **NO_DRAFTS),
         "transformers": Runner("transformers", model=folder, dtype=default_dtype(), dummy=True),
     }
 

@@ -166,7 +166,7 @@ def save_model(folder, family="llama", template=TEMPLATE, seed=0, saving=None, *
 
 def edit_json(file, **changes):
     """A value of ... removes the key."""
-    content = json.loads(Path(file).read_text()) | changes
+    content = json.loads(Path(file).read_bytes()) | changes
     Path(file).write_text(json.dumps({key: value for key, value in content.items() if value is not ...}))
 
 

@@ -23,7 +23,7 @@ def bench(flags):
         status = subprocess.call([sys.executable, "-m", "minidist", "bench", *flags, "--output", str(output)])
         if not output.exists():  # With failed requests there is still a result, in which they count as misses.
             sys.exit(status)
-        return json.loads(output.read_text())
+        return json.loads(output.read_bytes())
 
 
 def attainment(result, scale):

@@ -23,8 +23,8 @@ PEFT_NAME = re.compile(r"\bbase_model\.model\.|\.(base_layer|lora_[AB]|lora_embe
 
 
 class WeightUpdates:
-    def __init__(self, engine: Engine, config: Json | None = None) -> None:
-        self._engine, self._config = engine, config or {}
+    def __init__(self, engine: Engine, config: Json) -> None:
+        self._engine, self._config = engine, config
         self._thread = futures.ThreadPoolExecutor(1)  # One update at a time, and each to its end, even after Ctrl-C.
         self._folders: dict[str, set[str]] = {}  # Oldest first, each with the names of its tensors.
         self._scratch: tempfile.TemporaryDirectory[str] | None = None

@@ -96,6 +96,22 @@ def test_an_adapter_that_cannot_be_merged_is_refused_and_the_earlier_one_stays(s
             llm.update_weights(tmp_path / "good")
 
 
+def test_a_folder_whose_config_means_other_arithmetic_is_refused(start, model, tmp_path):
+    with start() as llm:
+        for changes in [{"rope_parameters": {"rope_theta": 77.0}}, {"rms_norm_eps": 0.1}, {"hidden_act": "relu"}]:
+            with pytest.raises(ValueError, match=f"{next(iter(changes))} = .*start a new engine"):
+                llm.update_weights(tiny.save_model(tmp_path, seed=1, **changes))
+        # What a trainer changes, or spells in an older way, means nothing here.
+        new = tiny.save_model(tmp_path / "new", seed=1, use_cache=False, pad_token_id=0, attention_dropout=0.1)
+        tiny.edit_config(new, rope_parameters=..., rope_theta=10000, rope_scaling=None)
+        llm.update_weights(new)
+        assert_matches(new, llm.generate(BATCH, greedy(2)))
+    second = shutil.copytree(quantized.folder("gptq"), tmp_path / "v2")
+    tiny.edit_config(second, quantization_config={"quant_method": "gptq", "checkpoint_format": "gptq_v2"})
+    with start(quantized.folder("gptq")) as llm, pytest.raises(ValueError, match="checkpoint_format"):
+        llm.update_weights(second)
+
+
 @posix_only("limit on the size of a file")
 def test_an_update_with_no_room_on_the_disk_is_refused_and_the_next_one_works(start, model, tmp_path, scratch):
     import resource

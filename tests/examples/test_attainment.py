@@ -25,7 +25,7 @@ def test_the_recipe_serves_the_same_requests_with_both_layouts_and_plots_them(mo
         """Starting Python with torch takes seconds."""
         assert command[:3] == [sys.executable, "-m", "minidist"]
         status = main(command[3:])
-        runs.extend(json.loads(Path(command[-1]).read_text())["runs"])
+        runs.extend(json.loads(Path(command[-1]).read_bytes())["runs"])
         return status
 
     monkeypatch.setattr(attainment.subprocess, "call", in_this_process)

@@ -53,4 +53,4 @@ def test_the_policy_serves_the_shortest_first_and_bench_accepts_it(start, model,
     assert [len(r.prompt_token_ids) for r in sorted(results, key=lambda r: dict(r.events)["finished"])] == [5, 20, 40]
     flags = ["--plugins", plugin, "--scheduling-policy", "shortest-first", "--workload", "20:4", "--rate", "100"]
     assert main(["bench", "--model", model, "--output", str(tmp_path / "r.json"), *flags]) == 0
-    assert json.loads((tmp_path / "r.json").read_text())["options"]["scheduling_policy"] == "shortest-first"
+    assert json.loads((tmp_path / "r.json").read_bytes())["options"]["scheduling_policy"] == "shortest-first"

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from examples.recipes import logit_lens, policy_gradient, steering
+from minidist import LLM
 from minidist.cli import main
 from tests import tiny
 from tests.serving.running import serving_here
@@ -21,8 +22,14 @@ def in_float32(start, monkeypatch):
 
 
 def test_the_policy_gradient_raises_the_reward_of_what_the_engine_samples(model):
-    rewards = policy_gradient.main(model, learning_rate=1e-2)
+    rewards = policy_gradient.main(model, learning_rate=3e-2)
     assert statistics.mean(rewards[:2]) < 0.3 and statistics.mean(rewards[-2:]) > 0.8
+
+
+def test_the_policy_gradient_stops_if_the_sampler_is_not_the_trainers_policy(model, monkeypatch):
+    monkeypatch.setattr(LLM, "update_weights", lambda llm, weights: None)
+    with pytest.raises(AssertionError, match="nats from the trainer"):
+        policy_gradient.main(model, steps=2)
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.processes)])
@@ -82,5 +89,5 @@ def test_a_file_of_rows_may_ask_for_layer_hooks_but_not_for_hidden_states(model,
     flags = ["--device", "cpu", "--dtype", "float32", "--plugins", "examples.plugins.add_vector"]
     flags += ["--layer-hooks", json.dumps(row["layer_hooks"])]
     main(["run", "--model", model, "--input", str(rows), "--output", str(results), *flags])
-    by_field, by_flag, refused = map(json.loads, results.read_text().splitlines())
+    by_field, by_flag, refused = map(json.loads, results.read_bytes().splitlines())
     assert by_field["text"] == by_flag["text"] == steered and "only in Python" in refused["error"]

@@ -67,7 +67,7 @@ def under_a_name_from_the_config(model, folder):
 
 def with_a_tensor_left_out_of_the_index(model, folder):
     shards(model, folder)
-    weight_map = json.loads((folder / INDEX).read_text())["weight_map"]
+    weight_map = json.loads((folder / INDEX).read_bytes())["weight_map"]
     edit_json(folder / INDEX, weight_map={key: file for key, file in weight_map.items() if key != UP})
 
 

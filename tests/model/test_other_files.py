@@ -10,7 +10,6 @@ from minidist.common.options import EngineOptions
 from minidist.common.plans import Assignment
 from minidist.model.loading.load import expected_weight_bytes, load_model
 from minidist.model.resolve import resolve
-from minidist.ops.pick_linear import keeps_16_bits
 from minidist.parallel.groups import Group
 from minidist.platform.heartbeat import Heartbeat
 from tests.model.test_lora import lora, save_adapter
@@ -82,7 +81,6 @@ def test_a_template_may_lie_with_the_processors_files(start, folder):
         assert llm.chat([{"role": "user", "content": "hi"}], greedy(1))[0].prompt == "hi!"
 
 
-@pytest.mark.skipif(not keeps_16_bits(CPU, torch.float32), reason="This CPU has no product of 16-bit weights.")
 @pytest.mark.parametrize(("tied", "adapted"), [(False, False), (True, False), (False, True)])
 def test_the_estimate_of_memory_is_what_a_16_bit_checkpoint_takes_in_a_float32_model(tmp_path, tied, adapted):
     sizes = {"hidden_size": 96, "intermediate_size": 400} if adapted else {}

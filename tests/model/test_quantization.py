@@ -24,7 +24,7 @@ def edit(place, weights=None, **scheme):
     if weights:
         edit_weights(place, weights)
     if scheme:
-        config = json.loads(Path(place, "config.json").read_text())
+        config = json.loads(Path(place, "config.json").read_bytes())
         edit_config(place, quantization_config=config.get("quantization_config", {}) | scheme)
     return str(place)
 
@@ -49,7 +49,7 @@ def test_two_ranks_give_them_too_although_every_group_is_cut(start):
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_any_part_of_a_matrix_is_that_part_of_the_whole_and_stays_small(name):
-    config = json.loads(Path(folder(name), "config.json").read_text())
+    config = json.loads(Path(folder(name), "config.json").read_bytes())
     reader = WeightReader(
         open_checkpoint(name), torch.float32, torch.device("cpu"), None, config["quantization_config"]
     )
@@ -61,6 +61,12 @@ def test_any_part_of_a_matrix_is_that_part_of_the_whole_and_stays_small(name):
         part = reader.matrix(DOWN, shape, Cut(rows, columns))
         assert part.data.dtype == whole.data.dtype
         assert torch.equal(widen(part, slice(None), torch.float32), expected[rows][:, columns])
+
+
+def test_an_fp8_checkpoint_is_refused_on_apples_gpu_before_it_reaches_the_device():
+    reader = WeightReader(open_checkpoint("fp8-block"), torch.float16, torch.device("mps"), None)
+    with pytest.raises(InvalidArgument, match="fp8, which the device mps lacks"):
+        reader.matrix(DOWN, tuple(reader.checkpoint.read(f"{DOWN}.weight", None).shape))
 
 
 def test_gptqs_second_version_stores_the_zeros_themselves(start, tmp_path):
@@ -211,7 +217,7 @@ def test_a_method_that_is_named_must_be_the_checkpoints(start, tmp_path):
     with pytest.raises(InvalidArgument, match="quantization is gptq, but the checkpoint is awq"):
         start(folder("awq"), quantization="gptq")
     config = copy("awq", tmp_path) / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": None}))
+    config.write_text(json.dumps(json.loads(config.read_bytes()) | {"quantization_config": None}))
     with pytest.raises(InvalidArgument, match="quantization is awq, but the checkpoint is not quantized"):
         start(config.parent, quantization="awq")
 

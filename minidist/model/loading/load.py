@@ -14,6 +14,7 @@ from minidist.model.loading.files import find_model, read_json
 from minidist.model.loading.matrices import WeightReader
 from minidist.model.loading.quantization_config import bytes_per_weight, stored_bits
 from minidist.model.support import check_fields_honoured, text_fields
+from minidist.ops.packed import ON_X86
 from minidist.ops.pick_linear import keeps_16_bits
 from minidist.parallel.groups import Group
 from minidist.parallel.tensor import Shard
@@ -33,8 +34,8 @@ def expected_weight_bytes(assignment: Assignment, device: torch.device, dtype: t
     width = bytes_per_weight(
         spec.quantization_config, assignment.options.rounding, 2 if stays_narrow else dtype.itemsize
     )
-    # A CPU's layers have layouts of their own, so a tied head is a second copy of the embedding.
-    has_copy = spec.tied_embeddings and assignment.layout.pp == 1 and device.type == "cpu" and tuned()
+    # On x86 a layer has a layout of its own, so a tied head is a second copy of the embedding.
+    has_copy = spec.tied_embeddings and assignment.layout.pp == 1 and device.type == "cpu" and ON_X86 and tuned()
     return int((shard.num_parameters + has_copy * spec.embedding_parameters // assignment.layout.tp) * width)
 
 

@@ -102,6 +102,9 @@ class WeightReader:
             data = self.checkpoint.read(key, shape[::-1], part[::-1]).T.contiguous()
         else:
             data = self.checkpoint.read(key, shape, part)
+        if data.dtype == FP8 and self.device.type == "mps":
+            message = f"The tensor {key} is in fp8, which the device mps lacks."
+            raise InvalidArgument(f"{message} Use the CPU, or a 16-bit checkpoint with quantization='int8'.", "device")
         if data.dtype in (torch.int8, FP8):
             return stored.unpacked(key, data)
         return Weight(_floats(key, data))

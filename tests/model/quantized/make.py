@@ -4,8 +4,7 @@ A reference.json holds transformers' log-probabilities, in fp32, for the weights
 In an environment of its own: pip install compressed-tensors auto-round, and auto-gptq with --no-deps.
 The files here are from compressed-tensors 0.21.0, auto-round 0.16.1, auto-gptq 0.7.1 and transformers 5.27.
 
-    python make.py [NAME ...]     the tiny checkpoints
-    python make.py MODEL FOLDER   a real model in 4 bits, for `python -m benchmarks.four_bits`
+    python make.py [NAME ...]
 """
 
 import importlib.util
@@ -172,12 +171,5 @@ def write(name):
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    if set(sys.argv[1:]) <= set(CHECKPOINTS):
-        for name in sys.argv[1:] or CHECKPOINTS:
-            write(name)
-    else:
-        source, target = sys.argv[1:]
-        transformers.AutoTokenizer.from_pretrained(source).save_pretrained(target)
-        compressed_tensors(
-            transformers.AutoModelForCausalLM.from_pretrained(source), target, "W4A16_ASYM", group_size=64
-        )
+    for name in sys.argv[1:] or CHECKPOINTS:
+        write(name)
