@@ -78,7 +78,20 @@ def test_sending_to_a_peer_that_does_not_read_returns_and_loses_nothing(links, t
     ours.send("This is dropped.")
 
 
-def test_a_peer_that_never_reads_is_given_up(links):
+def test_a_socket_with_no_room_at_all_does_not_break_the_link(links):
+    ours, _ = links
+    for _ in range(3):  # The system takes a moment to pass on what it can.
+        time.sleep(0.1)
+        with pytest.raises(BlockingIOError):
+            while ours._impatient.send(bytes(65536)):
+                pass
+    ours.send("It waits its turn.")
+    assert not ours._closed
+    ours.close()
+
+
+def test_a_peer_that_never_reads_is_given_up(links, monkeypatch):
+    monkeypatch.delattr(socket, "TCP_USER_TIMEOUT", raising=False)  # Only Linux would do it for us.
     ours, _ = links
     ours.give_up_after(0.2)
     for _ in range(4):
