@@ -5,7 +5,6 @@ A shared host's speed drifts from minute to minute. With turns, engines that are
 
 import contextlib
 import json
-import math
 import os
 import platform
 import select
@@ -33,7 +32,7 @@ class Runner:
     def __init__(
         self, kind: str, python: str = sys.executable, env: dict[str, str] | None = None, **options: Any
     ) -> None:
-        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self._log = tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace")  # noqa: SIM115
         self._process = subprocess.Popen(
             [python, "-P", str(Path(__file__).with_name("runners.py")), kind, json.dumps(options)],
             stdin=subprocess.PIPE,
@@ -90,27 +89,24 @@ class Runner:
                     os.kill(pid, number)
 
 
-def compare(
-    runners: dict[str, Runner], name: str, seed: int, rounds: int, patience: float = math.inf
-) -> dict[str, list[float]]:
+def compare(runners: dict[str, Runner], name: str, seed: int, rounds: int) -> dict[str, list[float]]:
     """Output tokens a second in each round. A round has a seed of its own, and all engines get the same requests."""
     for label, runner in runners.items():
         runner.seconds(workloads.warm_up(name)[: 2 if label == "transformers" else None])  # It compiles nothing.
     rates: dict[str, list[float]] = {label: [] for label in runners}
     for round_ in range(rounds):
-        requests = workloads.make(name, seed * 100 + round_)
+        requests = workloads.make(name, seed * 100 + round_, real_text=True)
         laps = list(zip_longest(*(runner.turns(requests) for runner in runners.values()), fillvalue=0.0))
         seconds = {label: sum(lap[place] for lap in laps) for place, label in enumerate(runners)}
         for label in runners:
             rates[label].append(sum(request.max_tokens for request in requests) / seconds[label])
             print(f"{name}, round {round_ + 1}, {label}: {rates[label][-1]:.2f} tokens/s", file=sys.stderr)
-        runners = {label: runner for label, runner in runners.items() if seconds[label] <= patience}
     return rates
 
 
 def ratio(ours: list[float], theirs: list[float]) -> float:
-    """The median of the ratios of the rounds that both ran."""
-    return statistics.median(a / b for a, b in zip(ours, theirs, strict=False))
+    """The median of the rounds' own ratios."""
+    return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
 
 
 @contextlib.contextmanager
@@ -122,7 +118,7 @@ def shrunken_model() -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         for file in find_model(MODEL, EngineOptions()).folder.glob("*.json"):
             shutil.copy(file, folder)
-        config = json.loads(Path(folder, "config.json").read_text())
+        config = json.loads(Path(folder, "config.json").read_bytes())
         sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
         Path(folder, "config.json").write_text(json.dumps(config | sizes | {"num_hidden_layers": 2, "head_dim": 16}))
         yield folder

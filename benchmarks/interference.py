@@ -28,7 +28,7 @@ def main() -> None:
     for name, options in SETUPS.items():
         streams = Load([(16, 400)]).arrivals(1e9, 4)
         long_prompts = Load([(1200, 1)], burstiness=0).arrivals(1 / 3, 3)
-        with LLM(arguments.model, worker_processes=True, **options) as llm:
+        with LLM(arguments.model, worker_processes=True, speculative_config={"method": "none"}, **options) as llm:
             run_on_engine(llm, Load([(1200, 4)]).arrivals(1e9, 1))
             samples = run_on_engine(llm, streams + long_prompts)
         times = [time - samples[0].arrival for time in samples[0].token_times]

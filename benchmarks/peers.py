@@ -14,28 +14,24 @@ from minidist.common.flags import flag
 from minidist.common.options import EngineOptions
 from minidist.model.loading.files import find_model
 
-NGRAM = {"method": "ngram", "num_speculative_tokens": 7}
-DRAFT = {"model": MODEL, "num_speculative_tokens": 3}
+NO_LOOKUP = {"speculative_config": {"method": "none"}}
 OURS = {
     "minidist": {},
-    "int8": {"quantization": "int8"},
-    "int4": {"quantization": "int4"},
-    "fp8": {"quantization": "fp8"},
-    "ngram": {"speculative_config": NGRAM},
-    "draft": {"speculative_config": DRAFT},
-    "int8+draft": {"quantization": "int8", "speculative_config": DRAFT},
-    "int4+draft": {"quantization": "int4", "speculative_config": DRAFT},
+    "no-lookup": NO_LOOKUP,
+    **{name: NO_LOOKUP | {"quantization": name} for name in ("int8", "int4", "fp8")},
+    "draft": {"speculative_config": {"model": MODEL, "num_speculative_tokens": 3}},
 }
-LLAMA = ("F16", "Q8_0", "Q4_0", "Q8_0+draft", "Q4_0+draft")
-ENGINES = (*OURS, "baseline", "transformers", "vllm", *LLAMA)
-SPECULATED_ON = ("answer", "edit", "chat")  # One stream of random tokens says nothing about speculation.
+VLLM_LOOKUP = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 2, "prompt_lookup_max": 4}
+VLLM = {"vllm": {}, "vllm-lookup": {"speculative_config": VLLM_LOOKUP}}
+LLAMA = ("F16", "Q8_0", "Q4_0")
+ENGINES = (*OURS, "baseline", "transformers", *VLLM, *LLAMA)
 PAIRS = (
-    *(("minidist", peer) for peer in ("baseline", "transformers", "vllm", "F16")),
-    *((ours, "minidist") for ours in ("int8", "int4", "fp8", "ngram", "draft")),
+    *(("minidist", peer) for peer in ("baseline", "no-lookup", *VLLM)),
+    *(("no-lookup", peer) for peer in ("baseline", "transformers", "vllm", "F16")),
+    *((ours, "no-lookup") for ours in ("int8", "int4", "fp8")),
+    ("draft", "minidist"),
     ("int8", "Q8_0"),
-    ("int8+draft", "Q8_0+draft"),
-    *((ours, "Q4_0") for ours in ("int4", "int8+draft", "int4+draft")),
-    ("int4+draft", "Q4_0+draft"),
+    ("int4", "Q4_0"),
 )
 LLAMA_SLOTS = {"few": 8, "chat": 48, "long": 4, "prefix": 4}  # Its best: fewer slots reuse more of a prefix.
 
@@ -44,26 +40,23 @@ def start(engine: str, arguments: argparse.Namespace, dtype: str, workload: str 
     model, pool = arguments.model, arguments.pool_gib
     if engine == "transformers":
         return Runner("transformers", model=model, dtype=dtype)
-    if engine == "vllm":
+    if engine in VLLM:
         env = {"VLLM_CPU_KVCACHE_SPACE": str(math.ceil(pool)), "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
         env["VLLM_CPU_OMP_THREADS_BIND"] = f"0-{torch.get_num_threads() - 1}"
         files = find_model(model, EngineOptions())
         files.fetch_weights()
-        return Runner("vllm", arguments.vllm_python, env, model=str(files.folder), dtype=dtype)
+        return Runner("vllm", arguments.vllm_python, env, model=str(files.folder), dtype=dtype, **VLLM[engine])
     if engine in LLAMA:
-        kind, _, draft = engine.partition("+")
-        files = {"server": arguments.llama_server, "gguf": arguments.gguf.format(kind)}
         context = 2048 if workload in workloads.FOR_LARGE_MODELS else 32768
-        slots = LLAMA_SLOTS.get(workload, 1)
-        return Runner("llama_cpp", slots=slots, context=context, draft=draft and arguments.draft_gguf, **files)
+        files = {"server": arguments.llama_server, "gguf": arguments.gguf.format(engine)}
+        return Runner("llama_cpp", slots=LLAMA_SLOTS.get(workload, 1), context=context, **files)
     env = {"PYTHONPATH": arguments.baseline} if engine == "baseline" else {}
     return Runner("minidist", env=env, model=model, kv_cache_size=pool, touch=True, **OURS.get(engine, {}))
 
 
 def installed(arguments: argparse.Namespace) -> list[str]:
-    needs = {"vllm": ["vllm_python"], "baseline": ["baseline"]} | {kind: ["llama_server", "gguf"] for kind in LLAMA}
-    for kind in ("Q8_0+draft", "Q4_0+draft"):
-        needs[kind].append("draft_gguf")
+    needs = {"baseline": ["baseline"]} | {engine: ["vllm_python"] for engine in VLLM}
+    needs |= {engine: ["llama_server", "gguf"] for engine in LLAMA}
     engines = []
     for engine in arguments.engines:
         if missing := [flag(name) for name in needs.get(engine, ()) if not getattr(arguments, name)]:
@@ -77,17 +70,15 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--model", default=MODEL)
-    add("--engines", nargs="+", choices=ENGINES, default=["minidist", "int8", "transformers", "vllm", "Q8_0"])
+    add("--engines", nargs="+", choices=ENGINES, default=["minidist", "no-lookup", "int8", "vllm", "Q8_0"])
     add("--workloads", nargs="+", choices=workloads.NAMES + workloads.FOR_LARGE_MODELS, default=workloads.NAMES)
     add("--seed", type=int, default=0)
     add("--rounds", type=int, default=3)
-    add("--patience", type=float, default=math.inf, help="Seconds. A longer round is not repeated.")
     add("--pool-gib", type=float, default=3, help="Each engine's KV pool. All engines are in memory at once.")
     add("--baseline", help="The folder of another checkout of minidist.")
     add("--vllm-python", help="The Python of an environment that has vLLM's CPU build.")
     add("--llama-server", help="llama.cpp's server, built for this machine.")
     add("--gguf", help="The model as GGUF files, with {} where the name has F16, Q8_0 or Q4_0.")
-    add("--draft-gguf", help="The draft model as a GGUF file.")
     return parser.parse_args()
 
 
@@ -107,14 +98,13 @@ def main() -> None:
                 runners = {
                     e: started.get(e) or passing.enter_context(closing(start(e, arguments, dtype, name)))
                     for e in engines
-                    if not e.endswith(("ngram", "draft")) or name in SPECULATED_ON
                 }
-                rates[name] = compare(runners, name, arguments.seed, arguments.rounds, arguments.patience)
+                rates[name] = compare(runners, name, arguments.seed, arguments.rounds)
 
-    rows = [[e, *(f"{statistics.median(r[e]):.1f}" if e in r else "" for r in rates.values())] for e in engines]
+    rows = [[e, *(f"{statistics.median(r[e]):.1f}" for r in rates.values())] for e in engines]
     for ours, theirs in PAIRS:
         if ours in engines and theirs in engines:
-            ratios = (f"{ratio(r[ours], r[theirs]):.2f}x" if ours in r else "" for r in rates.values())
+            ratios = (f"{ratio(r[ours], r[theirs]):.2f}x" for r in rates.values())
             rows.append([f"{ours} / {theirs}", *ratios])
     table(["Output tokens/s", *rates], rows)
 

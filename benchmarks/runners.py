@@ -33,10 +33,10 @@ def minidist(model: str, sampling: dict[str, Any] | None = None, touch: bool = F
     return _vllm_like(llm, SamplingParams, sampling, lambda ids: ids)
 
 
-def vllm(model: str, dtype: str) -> Generate:
+def vllm(model: str, **options: Any) -> Generate:
     from vllm import LLM, SamplingParams
 
-    llm = LLM(model, dtype=dtype, max_model_len=2400, enable_prefix_caching=True)
+    llm = LLM(model, max_model_len=2400, enable_prefix_caching=True, **options)
     return _vllm_like(llm, SamplingParams, None, lambda ids: {"prompt_token_ids": ids})
 
 
@@ -100,8 +100,9 @@ def _all_at_once(complete: Callable[[list[int], int], int]) -> Generate:
     return generate
 
 
-def minidist_server(model: str) -> Generate:
-    url, _ = spawn([sys.executable, "-m", "minidist", "serve", "--model", model])
+def minidist_server(model: str, speculative_config: dict[str, Any]) -> Generate:
+    flags = "--model", model, "--speculative-config", json.dumps(speculative_config)
+    url, _ = spawn([sys.executable, "-m", "minidist", "serve", *flags])
 
     def complete(prompt: list[int], count: int) -> int:
         body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True}
@@ -113,10 +114,8 @@ def minidist_server(model: str) -> Generate:
     return _all_at_once(complete)
 
 
-def llama_cpp(server: str, gguf: str, slots: int, context: int, draft: str | None = None) -> Generate:
+def llama_cpp(server: str, gguf: str, slots: int, context: int) -> Generate:
     flags = f"-t {os.cpu_count()} -fa on -kvu -np {slots} -c {context}".split()
-    if draft:
-        flags += ["-md", draft, "--spec-type", "draft-simple", "--spec-draft-n-max", "3"]
     url, _ = spawn([server, "-m", gguf, *flags])
 
     def complete(prompt: list[int], count: int) -> int:

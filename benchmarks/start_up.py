@@ -14,7 +14,6 @@ ENGINES: dict[str, tuple[str, dict[str, Any]]] = {
     "minidist": ("minidist", {}),
     "with int8": ("minidist", {"quantization": "int8"}),
     "with int4": ("minidist", {"quantization": "int4"}),
-    "in float32": ("minidist", {"dtype": "float32"}),
 }
 
 
@@ -32,7 +31,7 @@ def main() -> None:
     parser.add_argument("--baseline", help="The folder of another checkout of minidist, to time too.")
     arguments = parser.parse_args()
     engines = dict(ENGINES)
-    for name in ("minidist", "with int8", "in float32") if arguments.baseline else ():
+    for name in ("minidist", "with int8", "with int4") if arguments.baseline else ():
         engines[f"{name}, baseline"] = "minidist", ENGINES[name][1] | {"env": {"PYTHONPATH": arguments.baseline}}
     measure(arguments.model, *engines["transformers"])  # Fills the page cache.
     times: dict[str, list[float]] = {name: [] for name in engines}

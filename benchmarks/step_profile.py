@@ -79,7 +79,7 @@ def main() -> None:
     timers, rows = Timers(), []
     with LLM(device="cpu", **options) as llm:
         for name in names:
-            for requests in (workloads.warm_up(name), workloads.make(name, seed=0)):
+            for requests in (workloads.warm_up(name), workloads.make(name, seed=0, real_text=True)):
                 timers.seconds.clear()
                 timers.calls.clear()
                 params = [SamplingParams(max_tokens=r.max_tokens, ignore_eos=True, **sampling) for r in requests]

@@ -1,4 +1,4 @@
-"""The chat workload in other layouts, over HTTP and with sampling, each as a ratio to one greedy process."""
+"""The chat workload in other layouts, over HTTP, with sampling and with a schema, against one greedy process."""
 
 import argparse
 import statistics
@@ -7,7 +7,19 @@ from contextlib import ExitStack, closing
 from benchmarks.harness import MODEL, Runner, compare, machine, ratio, table
 
 SAMPLING = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.1}
+# The list is too long to finish, so each request runs to its max_tokens and both sides make the same number of tokens.
+# The values are bounded, so that the output keeps moving through the schema instead of resting in one long string.
+PERSON = {
+    "name": {"type": "string", "maxLength": 40},
+    "age": {"type": "integer", "minimum": 0, "maximum": 120},
+    "role": {"enum": ["buyer", "seller", "broker"]},
+    "active": {"type": "boolean"},
+    "tags": {"type": "array", "items": {"type": "string", "maxLength": 20}, "maxItems": 3},
+}
+RECORD = {"type": "object", "properties": PERSON, "required": list(PERSON), "additionalProperties": False}
+SCHEMA = {"type": "array", "items": RECORD, "minItems": 100}
 VARIANTS = {
+    "schema": ("minidist", {"sampling": {"temperature": 0, "structured_outputs": {"json": SCHEMA}}}),
     "sampling": ("minidist", {"sampling": SAMPLING}),
     "http": ("minidist_server", {}),
     "dp2": ("minidist", {"data_parallel_size": 2}),
@@ -24,16 +36,11 @@ def main() -> None:
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS)[:-1])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--baseline", help="The folder of another checkout of minidist, to time each variant in too.")
     arguments = parser.parse_args()
     chosen = {"one process": ("minidist", {})} | {name: VARIANTS[name] for name in arguments.variants}
-    if arguments.baseline:
-        env = {"env": {"PYTHONPATH": arguments.baseline}}
-        chosen |= {f"{name}, baseline": (kind, env | options) for name, (kind, options) in chosen.items()}
+    common = {"model": arguments.model, "speculative_config": {"method": "none"}}
     with ExitStack() as stack:
-        runners = {
-            n: stack.enter_context(closing(Runner(kind, model=arguments.model, **o))) for n, (kind, o) in chosen.items()
-        }
+        runners = {n: stack.enter_context(closing(Runner(kind, **common, **o))) for n, (kind, o) in chosen.items()}
         rates = compare(runners, "chat", arguments.seed, arguments.rounds)
     print(f"{arguments.model} on {machine()}\n")
     rows = [

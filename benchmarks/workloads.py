@@ -1,10 +1,9 @@
-"""The workloads, made from a seed. `python -m benchmarks.workloads chat` prints one as a run_offline.py input."""
+"""The workloads, made from a seed."""
 
-import argparse
-import json
 import math
 import random
 from functools import cache
+from pydoc_data.topics import topics  # Python's own reference manual: real prose that is on every machine.
 from typing import NamedTuple
 
 from benchmarks import texts
@@ -19,11 +18,14 @@ class Request(NamedTuple):
     max_tokens: int
 
 
-def make(name: str, seed: int, scale: int = 1) -> list[Request]:
-    """Outputs run to `max_tokens`. `scale` multiplies the number of requests."""
+def make(name: str, seed: int, real_text: bool = False) -> list[Request]:
+    """Outputs run to `max_tokens`. Speculation needs `real_text`, since random tokens make a model loop."""
     rng = random.Random(f"{name}/{seed}")
 
     def tokens(count: int) -> list[int]:
+        if real_text:
+            start = rng.randrange(len(_manual()) - count)
+            return _manual()[start : start + count]
         return [rng.randrange(1000, 40000) for _ in range(count)]
 
     def log_normal(mean: float, most: int) -> int:
@@ -38,13 +40,13 @@ def make(name: str, seed: int, scale: int = 1) -> list[Request]:
     if name == "rag":
         return [Request(tokens(1500), 16)]
     if name == "single":
-        return [Request(tokens(64), 192) for _ in range(scale)]
+        return [Request(tokens(64), 192)]
     if name == "chat":
-        return [Request(tokens(log_normal(148, 1024)), log_normal(120, 384)) for _ in range(48 * scale)]
+        return [Request(tokens(log_normal(148, 1024)), log_normal(120, 384)) for _ in range(48)]
     if name == "long":
-        return [Request(tokens(rng.randint(1750, 2300)), 32) for _ in range(6 * scale)]
+        return [Request(tokens(rng.randint(1750, 2300)), 32) for _ in range(6)]
     shared = tokens(768)
-    return [Request(shared + tokens(rng.randint(16, 48)), 48) for _ in range(48 * scale)]
+    return [Request(shared + tokens(rng.randint(16, 48)), 48) for _ in range(48)]
 
 
 def warm_up(name: str) -> list[Request]:
@@ -61,17 +63,14 @@ def _as_chat(text: str) -> list[int]:
 
 
 @cache
+def _manual() -> list[int]:
+    texts = sorted({" ".join(text.split()) for text in topics.values()})
+    return _tokenizer()(" ".join(texts), verbose=False)["input_ids"]
+
+
+@cache
 def _tokenizer():
     """Every size of SmolLM2 has the same one."""
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-1.7B-Instruct")
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", choices=NAMES + FOR_LARGE_MODELS)
-    parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
-    for request in make(arguments.name, arguments.seed):
-        print(json.dumps(request._asdict() | {"temperature": 0, "ignore_eos": True}))
+    return AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -11,8 +11,7 @@ from minidist.ops.quantized import TunedLinear, offsets, pad_rows, scales_and_of
 from minidist.ops.weight import Weight, largest, split_nibbles
 
 # torch's kernel reads the outputs in blocks, column by column, two to a byte.
-BLOCK = {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_capability(), 16)
-HAS_AVX_KERNEL = ON_X86 and sys.platform != "win32"  # Its compiler there gets the plain one.
+BLOCK = {"AVX512": 64, "AVX2": 32, "SVE256": 32}.get(torch.backends.cpu.get_cpu_capability(), 16)
 
 
 class Int4Linear(TunedLinear):
@@ -24,7 +23,7 @@ class Int4Linear(TunedLinear):
 
     format, copied = "int4", True
     tokens_per_read = 4 if BLOCK == 64 else 2
-    FEW_ROWS = 40
+    FEW_ROWS = 0 if sys.platform == "win32" else 40  # torch for Windows has only a slow, plain kernel.
     SLAB = 1024  # Outputs to unpack at a time.
 
     def keep(self, weight: Weight) -> None:
@@ -71,9 +70,9 @@ class Int4Linear(TunedLinear):
     def _unpack(self, rows: slice, scale: Tensor, offset: Tensor) -> Tensor:
         """number * scale + offset, [columns, rows]. `scale` and `offset` are [groups, rows], and give the type."""
         blocks = self._packed[rows].view(-1, self._columns, BLOCK // 2)
-        unit = torch.complex128 if HAS_AVX_KERNEL else torch.uint8  # Only a way to move 16 bytes at a time.
+        unit = torch.complex128 if ON_X86 else torch.uint8  # Only a way to move 16 bytes at a time.
         pairs = blocks.view(unit).transpose(0, 1).contiguous().view(torch.uint8)
-        numbers = torch.stack([(pairs & 15).view(unit), (pairs >> 4).view(unit)], dim=2 if HAS_AVX_KERNEL else 3)
+        numbers = torch.stack([(pairs & 15).view(unit), (pairs >> 4).view(unit)], dim=2 if ON_X86 else 3)
         wide = numbers.view(torch.int8).view(len(scale), self._group_size, -1).sub_(8).to(scale.dtype)
         return torch.addcmul(offset[:, None].contiguous(), wide, scale[:, None].contiguous(), out=wide).flatten(0, 1)
 
@@ -84,7 +83,7 @@ def _pack(data: Tensor) -> Tensor:
     For AVX, a byte pairs an output in a block's first half with one in its second. Otherwise it pairs neighbours.
     """
     blocks = split_nibbles(data).unflatten(0, (-1, BLOCK))
-    low, high = blocks.chunk(2, dim=1) if HAS_AVX_KERNEL else (blocks[:, 0::2], blocks[:, 1::2])
+    low, high = blocks.chunk(2, dim=1) if ON_X86 else (blocks[:, 0::2], blocks[:, 1::2])
     return low.add(high, alpha=16).mT.reshape(data.shape)
 
 

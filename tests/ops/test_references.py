@@ -122,7 +122,8 @@ def test_a_quantized_layer_agrees_with_its_reference(name, kind, dtype, inputs, 
     layer = make_linear(weight, dtype)
     assert type(layer) is kind and not caplog.text
     assert layer.nbytes < 1.05 * weight.nbytes
-    for rows in (1, 3, 9, 40) if kind is Int4Linear else (1, 3, 9, 40, 100):  # A test below has its many rows.
+    most = kind.FEW_ROWS if kind is Int4Linear else 100  # Beyond those it rounds more, which a test below bounds.
+    for rows in (count for count in (1, 3, 9, 40, 100) if count <= most):
         x = torch.randn(rows, 2 * inputs).to(dtype)[:, :inputs]
         before, y = x.clone(), layer(x)
         assert y.dtype == dtype and y.is_contiguous() and torch.equal(x, before)
@@ -317,6 +318,7 @@ def test_slower_layers_run_where_the_private_ops_are_missing(monkeypatch, probe_
         assert error(layer(x), QuantizedLinear(weight)(x)) < 0.01
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="This op is not used on Windows.")
 def test_an_op_that_gives_wrong_answers_is_dropped_with_a_log_line(monkeypatch, probe_again, caplog):
     real = torch._weight_int4pack_mm_for_cpu
     monkeypatch.setattr(torch, "_weight_int4pack_mm_for_cpu", lambda *arguments: real(*arguments) * 1.1)
