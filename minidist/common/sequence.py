@@ -12,7 +12,8 @@ from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 from minidist.common.outputs import FinishReason
-from minidist.common.plans import Chunk, ChunkResult, Extras, Sampling, Tables
+from minidist.common.plans import Chunk, Sampling, Tables
+from minidist.common.readout import Readout
 from minidist.common.sampling_params import SamplingParams
 
 IN_ORDER = attrgetter("priority", "id")  # With no plugin all priorities are equal, and ids count arrivals.
@@ -61,15 +62,12 @@ class Sequence:
     stop_ids: tuple[int, ...] = ()
     seed: int = 0
     salt: bytes = b""  # Only sequences with the same salt share blocks.
-    embed: bool = False
     constraint: Constraint | None = None
+    readout: Readout | None = None  # Only if it wants more than tokens, such as its prompt's scores.
     keys: list[bytes] = field(default_factory=list)  # Of its full blocks, as far as they have been hashed.
 
     # What has come of it. The driver holds all of this, so any replica can take the sequence over.
     output_ids: "array[int]" = field(default_factory=lambda: array("i"))
-    prompt_logprobs: list[bytes] = field(default_factory=list)  # From the second token on.
-    embedding: list[float] | None = None
-    hidden_states: dict[int, list[bytes]] = field(default_factory=dict)  # By layer, a row for each token.
     num_cached_tokens: int | None = None  # None until it is first admitted.
     events: list[tuple[str, float]] = field(default_factory=list)
     finish_reason: FinishReason | None = None
@@ -101,17 +99,10 @@ class Sequence:
         return len(self.prompt_ids) + len(self.output_ids)
 
     @property
-    def needs_scores(self) -> bool:
-        wanted = self.params.prompt_logprobs is not None and self.index == 0
-        return wanted and len(self.prompt_logprobs) < self.num_prompt_tokens - 1
-
-    @property
     def num_reusable(self) -> int:
-        """Tokens that may come from a cache: all but those whose logits or hidden states we still need."""
-        if self.params.hidden_states:
-            num_rows = len(self.hidden_states.get(self.params.hidden_states[0], ()))
-            return min(num_rows, self.num_tokens - 1)  # Any scores have come with them.
-        return len(self.prompt_logprobs) if self.needs_scores else self.num_tokens - 1
+        """Tokens that may come from a cache: all but the last, whose logits we need, and any that a readout needs."""
+        most = self.num_tokens - 1
+        return self.readout.num_read(most) if self.readout else most
 
     def tokens(self, start: int, end: int) -> "array[int]":
         cut = len(self.prompt_ids)
@@ -126,32 +117,13 @@ class Sequence:
             tables=self.tables.copy(),
             sampling=self._sampling() if caught_up and end < self.max_len else None,
             seq_id=self.id,
-            extras=self._extras(start, end),
-        )
-
-    def _extras(self, start: int, end: int) -> Extras | None:
-        params = self.params
-        if not (self.embed or self.needs_scores or params.layer_hooks or params.hidden_states):
-            return None
-        return Extras(
-            embed=self.embed and end == self.num_tokens,
-            targets=self.prompt_ids[start + 1 : end + 1] if self.needs_scores else (),
-            num_top_logprobs=params.prompt_logprobs or 0,
-            hooks=params.layer_hooks,
-            hidden_layers=params.hidden_states,
+            extras=self.readout.extras(start, end, caught_up) if self.readout else None,
         )
 
     def _sampling(self) -> Sampling:
         banned = self.stop_ids if len(self.output_ids) < self.params.min_tokens else ()
         mask = self.constraint.masks(())[0] if self.constraint else None
         return Sampling(self.params, self.seed, banned, mask, self.prompt_ids, self.output_ids)
-
-    def collect(self, chunk: Chunk, result: ChunkResult) -> None:
-        """Keep what the chunk gave for each of its positions. A recompute gives some of those a second time."""
-        self.prompt_logprobs += result.prompt_logprobs[len(self.prompt_logprobs) - chunk.start :]
-        for layer, data in result.hidden_states.items():
-            rows, size = self.hidden_states.setdefault(layer, []), len(data) // len(chunk.token_ids)
-            rows += [data[start : start + size] for start in range((len(rows) - chunk.start) * size, len(data), size)]
 
     def release_remote_kv(self) -> None:
         if self.remote_kv:

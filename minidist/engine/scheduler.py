@@ -207,11 +207,12 @@ class Scheduler:
         if result.error:
             seq.error = result.error
             return "error"
-        seq.collect(chunk, result)
+        if seq.readout:
+            seq.readout.collect(chunk, result)
         self.cache.mark_computed(seq, chunk.start + chunk.num_known)
         if seq.num_computed < seq.num_tokens:
             return None
-        seq.embedding, seq.crashes = result.embedding, 0
+        seq.crashes = 0
         if not seq.output_ids:
             self.observers.record(seq, "prefill_end")
         for token_id, logprobs, error in result.tokens:

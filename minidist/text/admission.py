@@ -15,6 +15,7 @@ from minidist.common.errors import InvalidArgument, PromptTooLong
 from minidist.common.options import EngineOptions, format_size
 from minidist.common.outputs import RequestOutput
 from minidist.common.plugins import LAYER_HOOKS, LOGITS_PROCESSORS
+from minidist.common.readout import readout_for
 from minidist.common.sampling_params import SamplingParams
 from minidist.common.sequence import Sequence
 from minidist.common.spec import ModelSpec
@@ -144,7 +145,8 @@ class Admission:
         salt = _digest((self.cache_epoch, cache_salt) if shares else request_id, 32)
         choice = partial(Sequence, request, request_id, ids, params, max_len, stop_ids=stop_ids, salt=salt, keys=[])
         for index in range(params.n):  # Each samples from a stream of its own.
-            request.sequences.append(choice(index, seed=int.from_bytes(_digest((seed, index), 8)), embed=embed))
+            own_seed = int.from_bytes(_digest((seed, index), 8))
+            request.sequences.append(choice(index, seed=own_seed, readout=readout_for(params, ids, index, embed)))
         request.output.events = request.sequences[0].events
 
 

@@ -58,13 +58,13 @@ class Request:
         seq.constraint = None  # A grammar's matcher can be large.
         with self._lock:
             self._note(seq)
-            if self.params.hidden_states:
+            if seq.readout and self.params.hidden_states:
                 arrays = {
                     layer: np.stack([np.frombuffer(row, np.float32) for row in rows])
-                    for layer, rows in seq.hidden_states.items()
+                    for layer, rows in seq.readout.hidden_states.items()
                 }
                 as_asked = {asked: arrays[layer] for asked, layer in self.layers.items() if layer in arrays}
-                self.output.outputs[seq.index].hidden_states, seq.hidden_states = as_asked, {}
+                self.output.outputs[seq.index].hidden_states, seq.readout.hidden_states = as_asked, {}
             self._writers[seq.index].finish(seq.finish_reason, seq.error, self.fits)
             if all(choice.finish_reason for choice in self.output.outputs):
                 self.output.finished, self.fits = True, None
@@ -82,8 +82,9 @@ class Request:
         self._unread.add(seq.index)
         if seq.index == 0 and not self.output.outputs[0].token_ids:
             self.output.num_cached_tokens = seq.num_cached_tokens or 0
-            if self.params.prompt_logprobs is not None:
-                self.output.prompt_logprobs = PackedLogprobs(self._tokenizer.piece, [None, *seq.prompt_logprobs])
+            if seq.readout and self.params.prompt_logprobs is not None:
+                scores = [None, *seq.readout.prompt_logprobs]
+                self.output.prompt_logprobs = PackedLogprobs(self._tokenizer.piece, scores)
 
     def _tell(self) -> None:
         if self.on_update:
@@ -97,7 +98,8 @@ class Request:
 
     @property
     def embedding(self) -> list[float]:
-        return self.sequences[0].embedding or []
+        readout = self.sequences[0].readout
+        return (readout and readout.embedding) or []
 
     @property
     def max_output_tokens(self) -> int:

@@ -15,6 +15,7 @@ from minidist import ModelSpec, SamplingParams, register_scheduling_policy
 from minidist.cluster.wire import PlanDecoder, PlanEncoder
 from minidist.common import plans
 from minidist.common.options import EngineOptions
+from minidist.common.readout import readout_for
 from minidist.common.sequence import Sequence
 from minidist.common.spec import DeltaSpec
 from minidist.engine.loop import Abort, Loop, Submit
@@ -96,6 +97,8 @@ class World:
         shared = {"salt": b"" if self.options.enable_prefix_caching else name.encode(), "keys": []}
         longest = min(len(prompt) + max_tokens, self.context)
         choices = [Sequence(self, name, array("i", prompt), params, longest, i, seed=i, **shared) for i in range(n)]
+        for seq in choices:
+            seq.readout = readout_for(params, seq.prompt_ids, seq.index)
         self.sequences += choices
         self.loop.handle(Submit([choices]))
         return choices[0]
@@ -280,7 +283,7 @@ def test_random_traffic_leaks_nothing_reads_nothing_stale_and_ends(
     for seq in (seq for seq in world.sequences if seq.finish_reason == "length"):
         assert seq.num_tokens == seq.max_len
         if seq.params.prompt_logprobs is not None and seq.index == 0:
-            assert seq.prompt_logprobs == list(seq.prompt_ids[1:])
+            assert seq.readout.prompt_logprobs == list(seq.prompt_ids[1:])
 
 
 def test_swapped_request_resumes_before_newer_ones():

@@ -106,7 +106,6 @@ def test_only_what_a_mask_allows_is_drawn_whatever_the_bias(vocab):
         ({"temperature": 2.0, "min_p": 0.1}, [TemperatureLogitsWarper(2.0), MinPLogitsWarper(0.1)]),
         ({"top_k": 20, "top_p": 0.7}, [TopKLogitsWarper(20), TopPLogitsWarper(0.7)]),
     ],
-    ids=str,
 )
 def test_processed_logprobs_are_those_of_the_distribution_that_was_sampled(settings, warpers):
     history = LOGITS[0].topk(2).indices.tolist()
