@@ -84,7 +84,7 @@ def _pack(data: Tensor) -> Tensor:
     """
     blocks = split_nibbles(data).unflatten(0, (-1, BLOCK))
     low, high = blocks.chunk(2, dim=1) if ON_X86 else (blocks[:, 0::2], blocks[:, 1::2])
-    return low.add(high, alpha=16).mT.reshape(data.shape)
+    return torch.add(low, high, alpha=16).mT.reshape(data.shape)
 
 
 class KleidiInt4Linear(TunedLinear):

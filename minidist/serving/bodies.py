@@ -62,8 +62,10 @@ def sampling_fields(*but: str) -> dict[str, Any]:
 
 
 class StreamOptions(Part):
-    include_usage: bool = Field(False, description="End with an event that holds the usage.")
-    continuous_usage_stats: bool = Field(False, description="With include_usage, put the usage so far in every event.")
+    include_usage: bool = Field(default=False, description="End with an event that holds the usage.")
+    continuous_usage_stats: bool = Field(
+        default=False, description="With include_usage, put the usage so far in every event."
+    )
     include_obfuscation: NoEffect = None
 
 

@@ -90,12 +90,12 @@ class TextFormat(JsonSchema):
 
 
 class TextOptions(Part):
-    format: TextFormat | None = Field(None, description="What the answer's text must be.")
+    format: TextFormat | None = Field(default=None, description="What the answer's text must be.")
     verbosity: NoEffect = None
 
 
 class ReasoningOptions(Part):
-    effort: str | None = Field(None, description="As chat's reasoning_effort.")
+    effort: str | None = Field(default=None, description="As chat's reasoning_effort.")
     summary: NoEffect = None
     generate_summary: NoEffect = None
     context: NoEffect = None
