@@ -1,3 +1,3 @@
 """The package's version. A driver and its workers must have the same one."""
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
