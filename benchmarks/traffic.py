@@ -29,7 +29,9 @@ from minidist.model.loading.checkpoint import DummyCheckpoint
 from minidist.model.loading.matrices import WeightReader
 from minidist.model.loading.stored import Index
 from minidist.model.resolve import read_config
+from minidist.ops import pick_linear
 from minidist.ops.attention.flash import PAGE_SIZE, FlashAttention, PagedFlashAttention, kernel_takes_tables
+from minidist.ops.quantized_cuda import CudaFp8Linear, CudaInt4Linear, CudaInt8Linear
 from minidist.parallel.tensor import Shard
 from minidist.worker.runner import ModelRunner
 from minidist.worker.worker import Worker
@@ -109,7 +111,8 @@ class ShapesOnly(DummyCheckpoint):
 def _model(folder: Path, quantization: str | None) -> Decoder:
     spec = describe(read_config(folder))
     reader = WeightReader(ShapesOnly(spec, META), torch.bfloat16, META, quantization)
-    with patch("minidist.ops.pick_linear.works", return_value=True):  # The meta device stands for a card with every op.
+    layers = [CudaFp8Linear, CudaInt8Linear, CudaInt4Linear]  # The meta device stands for a card with every op.
+    with patch.multiple(pick_linear, tuned_layers=lambda _: layers, works=lambda *_: True):
         model = Builder(Decoder(Shard(spec, ReplicaLayout(), 0), torch.bfloat16), reader).build()
     # A quantized layer uploads its constants at first use, which in an engine is the warm-up.
     with Counting():

@@ -19,7 +19,7 @@ def talk(logits, prompt, output, _):
     word = re.split(r"\s", text)[-1]
     if word in ENDLESS:
         time.sleep(0.05)
-        if word == "interrupt" and len(output) == 5:
+        if word == "interrupt" and len(output) == 10:  # Of which the last four may be draft tokens.
             signal.raise_signal(signal.SIGINT)
         logits[ord("z")] += 1e4
     else:

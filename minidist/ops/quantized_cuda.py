@@ -65,6 +65,3 @@ class CudaInt4Linear(TunedLinear):
     def multiply(self, x: Tensor) -> Tensor:
         y = torch._weight_int4pack_mm(x.contiguous(), self._packed, self._group_size, self._scales)
         return y[:, : self._outputs].contiguous()
-
-
-LAYERS: tuple[type[TunedLinear], ...] = (CudaFp8Linear, CudaInt8Linear, CudaInt4Linear)  # The fastest first.

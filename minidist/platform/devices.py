@@ -66,8 +66,8 @@ def cpu_has(feature: str) -> bool:
 
 
 def upload(values: object, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    """Host numbers as a tensor on `device`. Only CUDA is known to keep the source safe without waiting."""
-    return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=device.type == "cuda")
+    """Host numbers as a tensor on `device`. Only a Mac must wait, since it may read the source after that is freed."""
+    return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=device.type != "mps")
 
 
 # ---- Taking a GPU for this rank, and giving its memory back

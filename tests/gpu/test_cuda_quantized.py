@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from minidist.ops.pick_linear import works
-from minidist.ops.quantized_cuda import LAYERS
+from minidist.ops.pick_linear import tuned_layers, works
 from tests import quantized
 from tests.tiny import assert_matches, greedy, prompts, save_model
 
@@ -35,4 +34,5 @@ def test_grouped_experts_stay_close(start, tmp_path):
 def test_a_recent_card_has_every_quantized_product():
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("fp8 products need compute capability 8.9.")
-    assert [kind for kind in LAYERS if not works(kind, torch.device("cuda", 0), torch.bfloat16)] == []
+    device = torch.device("cuda", 0)
+    assert [kind for kind in tuned_layers(device) if not works(kind, device, torch.bfloat16)] == []

@@ -4,13 +4,14 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from minidist.ops import pick_linear, quantized_cuda
+from minidist.ops import pick_linear
 from minidist.ops.pick_linear import make_linear
 from minidist.ops.quantized import QuantizedLinear
 from minidist.ops.quantized_cuda import CudaFp8Linear, CudaInt4Linear, CudaInt8Linear
 from minidist.ops.weight import FP8, Weight, from_groups, quantize
 
 KINDS = {"int8": CudaInt8Linear, "fp8": CudaFp8Linear, "int4": CudaInt4Linear}
+FASTEST_FIRST = [CudaFp8Linear, CudaInt8Linear, CudaInt4Linear]
 
 
 def int_mm(a, b):
@@ -51,7 +52,7 @@ def card(monkeypatch):
     torch.manual_seed(0)
     for stand_in in (int_mm, scaled_mm, convert_weight_to_int4pack, weight_int4pack_mm):
         monkeypatch.setattr(torch, f"_{stand_in.__name__}", stand_in)
-    monkeypatch.setattr(pick_linear, "tuned_layers", lambda device: quantized_cuda.LAYERS)
+    monkeypatch.setattr(pick_linear, "tuned_layers", lambda device: FASTEST_FIRST)
     pick_linear.works.cache_clear()
     yield
     pick_linear.works.cache_clear()
@@ -123,7 +124,7 @@ def test_a_layer_never_waits_for_the_device_nor_widens_its_weight_to_32_bits(mon
 
     monkeypatch.setattr(torch, "_weight_int4pack_mm", int4_on_meta)
     monkeypatch.setattr(pick_linear, "works", lambda *_: True)
-    monkeypatch.setattr(pick_linear, "tuned_layers", lambda device: quantized_cuda.LAYERS)
+    monkeypatch.setattr(pick_linear, "tuned_layers", lambda device: FASTEST_FIRST)
     weight = quantize(Weight(torch.empty(1024, 1000, device="meta")), name)
     layer = make_linear(weight, torch.bfloat16, exact)
     assert type(layer) is (QuantizedLinear if exact else KINDS[name])
