@@ -35,6 +35,12 @@ MAX_WORDS_MIB = 100
 SYSTEM = [f"You are assistant number {number}. " + "Answer briefly and politely. " * 5 for number in range(6)]
 
 
+def own_mib(process: psutil.Process) -> int:
+    """Without the pages of files. Linux takes those back when it likes, which would hide growth."""
+    memory = process.memory_info()
+    return (memory.rss - getattr(memory, "shared", 0)) >> 20
+
+
 class Server:
     def __init__(self, url: str, pid: int) -> None:
         self.address, self.process = url.removeprefix("http://"), psutil.Process(pid)
@@ -42,7 +48,7 @@ class Server:
         threading.Thread(target=self._watch_memory, daemon=True).start()
 
     def mib(self) -> int:
-        return self.process.memory_info().rss >> 20
+        return own_mib(self.process)
 
     def send(self, path: str, body: bytes | None = None) -> http.client.HTTPConnection:
         connection = http.client.HTTPConnection(self.address, timeout=600)
@@ -119,7 +125,7 @@ def mixed(model: str, count: int) -> bool:
             for part in range(6):
                 seeds = range(part * count // 6, (part + 1) * count // 6)
                 outcomes.update(threads.map(partial(one_request, server), seeds))
-                memory.append((f"{seeds.stop:,}", server.mib(), worker.memory_info().rss >> 20))
+                memory.append((f"{seeds.stop:,}", server.mib(), own_mib(worker)))
         server.wait_for_requests(0)
         stats = server.get("/stats")
     held = stats["device_blocks_used"] + stats["cpu_blocks_used"]
