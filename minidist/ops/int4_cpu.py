@@ -5,7 +5,7 @@ import sys
 import torch
 from torch import Tensor
 
-from minidist.ops.int8_cpu import dtype_for_integers, integer_product, to_bytes
+from minidist.ops.int8_cpu import MOST_STEPS, dtype_for_integers, integer_product, to_bytes
 from minidist.ops.packed import ON_X86
 from minidist.ops.quantized import TunedLinear, offsets, pad_rows, scales_and_offsets
 from minidist.ops.weight import Weight, largest, split_nibbles
@@ -54,15 +54,15 @@ class Int4Linear(TunedLinear):
         return torch.cat(parts, dim=1)
 
     def _in_integers(self, x: Tensor) -> Tensor:
-        peaks = largest(x).type_as(x)
-        rounded, parts = to_bytes(x / peaks, 1.0), []
+        input_steps = largest(x).div_(MOST_STEPS).type_as(x)
+        rounded, parts = to_bytes(x / input_steps), []
         for rows in self._slabs():
             # In 256ths of a step, 16-bit integers hold the numbers, and a shift rounds them.
             steps = self._steps[rows]
             scale, offset = self._scales[:, rows].movedim(-1, 0).float().contiguous().mul_(256 / steps).round_().short()
             weight = self._unpack(rows, scale, offset + 128).bitwise_right_shift_(8).to(torch.int8)
             parts.append(integer_product(rounded, 1.0, weight.to_mkldnn(), steps, x.dtype))
-        return torch.cat(parts, dim=1).mul_(peaks)
+        return torch.cat(parts, dim=1).mul_(input_steps)
 
     def _slabs(self) -> list[slice]:
         return [slice(start, start + self.SLAB) for start in range(0, len(self._packed), self.SLAB)]

@@ -11,14 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minidist.ops.packed import HAS_FBGEMM, bare
+from minidist.ops.packed import HAS_FBGEMM, LEAST_ROWS, bare
 from minidist.ops.quantized import TunedLinear
 from minidist.ops.weight import SMALLEST_PEAK, Weight, hadamard, largest
 from minidist.platform.devices import cpu_has
 
 _FILTERS = threading.Lock()  # Layers load on several threads, and those share one list of warning filters.
-_MIDDLE = torch.tensor([128.5])  # Converting rounds down. With a dimension, it also makes a sum with bf16 a float32.
 _NO_ZERO = torch.tensor([0])
+MOST_STEPS = 126.5  # In a row's largest number. With the rounding of bf16, that is at most 127.
+FEW_ROWS = 12  # Up to here, bf16 saves less on the small ops than their calls to oneDNN cost.
 
 
 class IntegerLinear(TunedLinear):
@@ -44,16 +45,16 @@ class IntegerLinear(TunedLinear):
         row = x.float()
         rotated = self._rotate_row(row.view(-1))[0].view(1, -1)
         low, high = rotated.aminmax()
-        y = self.product(rotated, max(-low.item(), high.item(), SMALLEST_PEAK))
+        y = self.product(rotated, max(-low.item(), high.item(), SMALLEST_PEAK) / MOST_STEPS)
         y.addmm_(row.index_select(1, self._outlier_inputs), self._outliers)
         return (y if self._bias is None else y.add_(self._bias)).type_as(x)
 
     def multiply(self, x: Tensor) -> Tensor:
-        peaks = largest(x).type_as(x)
-        return self.product(x.div_(peaks), 1.0).mul_(peaks)  # The rotation made x our own.
+        steps = largest(x).div_(MOST_STEPS).type_as(x)
+        return self.product(x.div_(steps), 1.0).mul_(steps)  # The rotation made x our own.
 
-    def product(self, x: Tensor, peak: float) -> Tensor:
-        """Rounds x, in steps of peak / 127, and multiplies it by the weight."""
+    def product(self, x: Tensor, step: float) -> Tensor:
+        """Rounds x to multiples of `step`, and multiplies it by the weight. It may change x."""
         raise NotImplementedError
 
 
@@ -76,12 +77,15 @@ class OnednnInt8Linear(IntegerLinear):
     def working_dtype(self, x: Tensor) -> torch.dtype:
         return dtype_for_integers(x)
 
-    def product(self, x: Tensor, peak: float) -> Tensor:
-        return integer_product(to_bytes(x, peak), peak, self._packed, self._scale, x.dtype)
+    def product(self, x: Tensor, step: float) -> Tensor:
+        rows, rounded = len(x), to_bytes(x if step == 1 else x.div_(step))
+        if rows < LEAST_ROWS:
+            rounded = F.pad(rounded, (0, 0, 0, LEAST_ROWS - rows))
+        return integer_product(rounded, step, self._packed, self._scale, x.dtype)[:rows]
 
 
 class FbgemmInt8Linear(IntegerLinear):
-    """For the other x86 CPUs, where oneDNN lays out the weight again at every call, and for small matrices."""
+    """For the other x86 CPUs, where oneDNN is slow for a decode, and for small matrices."""
 
     def keep(self, weight: Weight) -> None:
         assert weight.scale is not None
@@ -93,8 +97,8 @@ class FbgemmInt8Linear(IntegerLinear):
         self._kernel = bare(torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32)
         self.nbytes += weight.nbytes
 
-    def product(self, x: Tensor, peak: float) -> Tensor:
-        return self._kernel(x, peak / 127, 128, self._packed)
+    def product(self, x: Tensor, step: float) -> Tensor:
+        return self._kernel(x, step, 128, self._packed)
 
 
 class WideningInt8Linear(TunedLinear):
@@ -117,15 +121,16 @@ class WideningInt8Linear(TunedLinear):
 
 def dtype_for_integers(x: Tensor) -> torch.dtype:
     """For the ops around oneDNN's product: a model's bf16 where the CPU computes in it, and otherwise float32."""
-    return torch.bfloat16 if x.dtype == torch.bfloat16 and cpu_has("avx512_bf16") else torch.float32
+    pays = x.dtype == torch.bfloat16 and len(x) > FEW_ROWS and cpu_has("avx512_bf16")
+    return torch.bfloat16 if pays else torch.float32
 
 
-def to_bytes(x: Tensor, peak: float) -> Tensor:
-    """From between -peak and peak to between 1 and 255. For signed bytes, oneDNN has only a slow reference kernel."""
-    return torch.add(_MIDDLE, x, alpha=127 / peak).to(torch.uint8)
+def to_bytes(x: Tensor) -> Tensor:
+    """Rounds x in place, and gives each number plus 128. For signed bytes, oneDNN has only a slow reference kernel."""
+    return x.round_().to(torch.int8).view(torch.uint8).add_(128)  # Converting straight to uint8 is not vectorized.
 
 
-def integer_product(x: Tensor, peak: float, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+def integer_product(x: Tensor, step: float, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """x: [T, in], from `to_bytes`. weight: [in, out], int8 in one of oneDNN's layouts. scale: [out]."""
     kernel = bare(torch.ops.onednn.qlinear_pointwise)
-    return kernel(x, peak / 127, 128, weight, scale, _NO_ZERO, None, 1.0, 0, dtype, "none", [], "")
+    return kernel(x, step, 128, weight, scale, _NO_ZERO, None, 1.0, 0, dtype, "none", [], "")

@@ -13,9 +13,10 @@ from minidist.ops.linear import Linear
 from minidist.ops.weight import Weight
 from minidist.platform.devices import cpu_has
 
-# On AMD's Zen 4, oneDNN takes longer for one or two rows of bf16 than for four. On Zen 5 one row already runs at the
-# speed of memory, and padding only costs time. The later CPUs are those with AVX-VNNI.
-LEAST_BF16_ROWS = 4
+# On AMD's Zen 4, oneDNN reads a weight slowly: one row takes longer than six do. On Zen 5, which also has AVX-VNNI, one
+# row already runs at the speed of memory, and padding only costs time.
+LIKE_ZEN_4 = cpu_has("avx512_bf16") and not cpu_has("avx_vnni")
+LEAST_ROWS = 6 if LIKE_ZEN_4 else 0
 ON_X86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 HAS_FBGEMM = ON_X86 and "fbgemm" in torch.backends.quantized.supported_engines  # torch for Windows has only oneDNN.
 
@@ -34,8 +35,7 @@ class PackedLinear(Linear):
     def __init__(self, weight: Weight) -> None:
         self._packed, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight.data), weight.bias
         self._kernel = bare(torch.ops.mkldnn._linear_pointwise)
-        pads = weight.data.dtype == torch.bfloat16 and cpu_has("avx512_bf16") and not cpu_has("avx_vnni")
-        self._least_rows = LEAST_BF16_ROWS if pads else 0
+        self._least_rows = LEAST_ROWS if weight.data.dtype == torch.bfloat16 else 0
         self.nbytes = weight.nbytes
 
     def __call__(self, x: Tensor) -> Tensor:
