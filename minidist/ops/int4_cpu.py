@@ -5,7 +5,7 @@ import sys
 import torch
 from torch import Tensor
 
-from minidist.ops.int8_cpu import MOST_STEPS, dtype_for_integers, integer_product, to_bytes
+from minidist.ops.int8_cpu import dtype_for_integers, integer_product, to_bytes
 from minidist.ops.packed import ON_X86
 from minidist.ops.quantized import TunedLinear, offsets, pad_rows, scales_and_offsets
 from minidist.ops.weight import Weight, largest, split_nibbles
@@ -54,7 +54,7 @@ class Int4Linear(TunedLinear):
         return torch.cat(parts, dim=1)
 
     def _in_integers(self, x: Tensor) -> Tensor:
-        input_steps = largest(x).div_(MOST_STEPS).type_as(x)
+        input_steps = largest(x).div_(127).type_as(x)
         rounded, parts = to_bytes(x / input_steps), []
         for rows in self._slabs():
             # In 256ths of a step, 16-bit integers hold the numbers, and a shift rounds them.

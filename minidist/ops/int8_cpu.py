@@ -18,7 +18,6 @@ from minidist.platform.devices import cpu_has
 
 _FILTERS = threading.Lock()  # Layers load on several threads, and those share one list of warning filters.
 _NO_ZERO = torch.tensor([0])
-MOST_STEPS = 126.5  # In a row's largest number. With the rounding of bf16, that is at most 127.
 FEW_ROWS = 12  # Up to here, bf16 saves less on the small ops than their calls to oneDNN cost.
 
 
@@ -45,12 +44,12 @@ class IntegerLinear(TunedLinear):
         row = x.float()
         rotated = self._rotate_row(row.view(-1))[0].view(1, -1)
         low, high = rotated.aminmax()
-        y = self.product(rotated, max(-low.item(), high.item(), SMALLEST_PEAK) / MOST_STEPS)
+        y = self.product(rotated, max(-low.item(), high.item(), SMALLEST_PEAK) / 127)
         y.addmm_(row.index_select(1, self._outlier_inputs), self._outliers)
         return (y if self._bias is None else y.add_(self._bias)).type_as(x)
 
     def multiply(self, x: Tensor) -> Tensor:
-        steps = largest(x).div_(MOST_STEPS).type_as(x)
+        steps = largest(x).div_(127).type_as(x)
         return self.product(x.div_(steps), 1.0).mul_(steps)  # The rotation made x our own.
 
     def product(self, x: Tensor, step: float) -> Tensor:
@@ -127,7 +126,8 @@ def dtype_for_integers(x: Tensor) -> torch.dtype:
 
 def to_bytes(x: Tensor) -> Tensor:
     """Rounds x in place, and gives each number plus 128. For signed bytes, oneDNN has only a slow reference kernel."""
-    return x.round_().to(torch.int8).view(torch.uint8).add_(128)  # Converting straight to uint8 is not vectorized.
+    x.round_().clamp_max_(127)  # In bf16, a row's peak can come out as 127.5 steps.
+    return x.to(torch.int8).view(torch.uint8).add_(128)  # Converting straight to uint8 is not vectorized.
 
 
 def integer_product(x: Tensor, step: float, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:

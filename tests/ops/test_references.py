@@ -132,11 +132,15 @@ def test_a_quantized_layer_agrees_with_its_reference(name, kind, dtype, inputs, 
 
 @x86
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_with_vnni_a_large_matrix_gets_onednns_product(dtype, monkeypatch, caplog):
+def test_with_vnni_a_large_matrix_gets_onednns_product_but_not_on_zen_4(dtype, monkeypatch, caplog):
     """Without VNNI the product is slower, but gives the same sums, since no pair of weights can saturate it."""
     for module in (pick_linear, int8_cpu):
         monkeypatch.setattr(module, "cpu_has", lambda feature: feature in ("avx512_vnni", "avx512_bf16"))
     monkeypatch.setattr(OnednnInt8Linear, "LEAST_WEIGHTS", 50_000)
+    monkeypatch.setattr(pick_linear, "LIKE_ZEN_4", True)
+    assert type(make_linear(quantize(random_weight(421, 192, dtype), "int8"), dtype)) is INT8
+    monkeypatch.setattr(pick_linear, "LIKE_ZEN_4", False)
+    monkeypatch.setattr(int8_cpu, "LEAST_ROWS", 6)
     assert type(make_linear(quantize(random_weight(64, 192, dtype), "int8"), dtype)) is INT8
     weight = quantize(random_weight(421, 192, dtype), "int8")
     layer = make_linear(weight, dtype)
@@ -250,6 +254,13 @@ def test_integer_sums_never_saturate(kind):
     worst = rotate(torch.cat([signs, -signs]), 64)
     weight = quantize(Weight(worst), "int8")
     assert error(kind(weight)(worst), QuantizedLinear(weight)(worst)) < 1e-5
+
+
+def test_a_peak_in_bf16_never_wraps_around():
+    peaks = torch.arange(128, 256).bfloat16()  # Every mantissa.
+    steps = (peaks.float() / 127).bfloat16()
+    assert (peaks / steps).max() == 127.5
+    assert int8_cpu.to_bytes(peaks / steps).min() >= 254 and int8_cpu.to_bytes(-peaks / steps).max() <= 2
 
 
 @pytest.mark.parametrize("number", [-8, 7])
