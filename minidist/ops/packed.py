@@ -30,7 +30,7 @@ class PackedLinear(Linear):
     """oneDNN's kernel, in the weight's own type."""
 
     copied = True
-    tokens_per_read = 28  # In bf16.
+    tokens_per_read = 16 if LIKE_ZEN_4 else 28  # In bf16.
 
     def __init__(self, weight: Weight) -> None:
         self._packed, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight.data), weight.bias

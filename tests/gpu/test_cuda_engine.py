@@ -19,7 +19,8 @@ BATCH = prompts(3, 41, 50)
 def test_a_family_matches_the_reference_through_swap(start, tmp_path, family, dtype, tolerance):
     folder = save_model(tmp_path, family, **{"num_experts_per_tok": 4} if "moe" in family else {})  # No routing flips.
     params = greedy(30, prompt_logprobs=1)
-    with start(folder, dtype=dtype) as llm:
+    blocks = 5 if family == "qwen2" else 9  # Its windowed layers need few.
+    with start(folder, dtype=dtype, num_device_blocks=blocks) as llm:
         assert_matches(folder, llm.generate(BATCH, params), tolerance, params)
         assert llm.stats().swap_outs
 
