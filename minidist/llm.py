@@ -56,6 +56,7 @@ class LLM:
             recorder.schedulers = self._engine.router.schedulers
             self.observers.add(recorder)
         self._admission = Admission(self.tokenizer, self.options, resolved.spec, limit)
+        # `prepare` checks a prompt and makes it a `Request`, which `submit` then gives to the engine.
         self.prepare, self.check_ids = self._admission.prepare, self._admission.check_ids
         self.add_grammar = self._admission.constraints.add_grammar
         self.prepare_chat, self.render_chat = partial(chat.prepare, self.prepare), chat.render
@@ -66,7 +67,7 @@ class LLM:
         """Complete one prompt or a list of them. A prompt is text or token ids. Results are in input order."""
         if more:
             check_names(vllm_names.call_options(more), (), "argument")
-        pairs = self._pair([prompts] if isinstance(prompts, str) else listed(prompts), sampling_params)
+        pairs = self._pair(listed(prompts), sampling_params)
         return self._run([self.prepare(prompt, params) for prompt, params in pairs], use_tqdm)
 
     def chat(

@@ -65,6 +65,7 @@ class Cluster:
         self._watched_at = time.monotonic()
 
     def start(self) -> None:
+        """Only makes the slots. `wait` launches a process in each, at first just as after a failure."""
         listener = self._listener
         self._base = replace(self._base, store_port=listener.open_store())
         listener.open(lambda link, message: self._inbox.put(Received(link, message)))
@@ -81,7 +82,7 @@ class Cluster:
                 self._on_message(*posted)
             else:
                 self._events.append(posted)
-        self._watch(has_requests)
+        self._watch(has_requests)  # It also launches every replica that has no processes.
         if self._update and self._update.advance(self._now):
             self._update = None
         events, self._events = self._events, []
@@ -107,7 +108,7 @@ class Cluster:
             if isinstance(slot.keeper, Link):
                 slot.keeper.send(Dismiss())
             else:
-                slot.keeper.launch(None)
+                slot.keeper.kill()
         for slot in self._slots:
             if isinstance(slot.keeper, Launcher):
                 slot.keeper.close()
@@ -262,7 +263,7 @@ class Cluster:
         log.error("%s. %s replica %d.", cause, action, replica.index)
         ranks, replica.ranks = replica.ranks, []
         for rank in ranks:
-            rank.slot.launch(None)
+            rank.slot.kill()
             if rank.link:
                 del self._rank_of_link[rank.link]
                 rank.link.close()

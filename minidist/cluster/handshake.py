@@ -33,9 +33,13 @@ class Welcome(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """End the slot's worker, if it has one. With a ticket, start another."""
+    """Start a worker in the slot, in place of any that it has."""
 
-    ticket: str | None
+    ticket: str
+
+
+class Kill(NamedTuple):
+    """End the slot's worker."""
 
 
 class Dismiss(NamedTuple):

@@ -24,14 +24,15 @@ class Launcher:
         self._killed: list[subprocess.Popen[bytes]] = []  # Until they are seen to have gone.
         self._failure: OSError | None = None
 
-    def launch(self, ticket: str | None) -> None:
-        """End the present worker, even a stopped one, without waiting for it. With a ticket, start another."""
+    def kill(self) -> None:
+        """End the present worker, even a stopped one, without waiting for it."""
         if self._process:
             self._process.kill()
             self._killed.append(self._process)
         self._process = self._failure = None
-        if not ticket:
-            return
+
+    def launch(self, ticket: str) -> None:
+        self.kill()
         try:
             # In a process group of its own it gets no Ctrl-C, and gets a SIGHUP if it is stopped when we die.
             self._process = subprocess.Popen(
@@ -50,7 +51,7 @@ class Launcher:
         return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
 
     def close(self) -> None:
-        self.launch(None)
+        self.kill()
         for process in self._killed:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(10)

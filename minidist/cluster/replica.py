@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Literal
 
-from minidist.cluster.handshake import Launch
+from minidist.cluster.handshake import Kill, Launch
 from minidist.cluster.launcher import Launcher
 from minidist.cluster.link import Link
 from minidist.cluster.wire import PlanEncoder
@@ -25,11 +25,17 @@ class Slot:
     index: int  # Among its host's slots. It picks the GPU.
     keeper: Launcher | Link  # Our own launcher, or the link to a supervisor that has one.
 
-    def launch(self, ticket: str | None) -> None:
+    def launch(self, ticket: str) -> None:
         if isinstance(self.keeper, Launcher):
             self.keeper.launch(ticket)
         else:
             self.keeper.send(Launch(ticket))
+
+    def kill(self) -> None:
+        if isinstance(self.keeper, Launcher):
+            self.keeper.kill()
+        else:
+            self.keeper.send(Kill())
 
     def exit_cause(self) -> str | None:
         return self.keeper.exit_cause() if isinstance(self.keeper, Launcher) else None

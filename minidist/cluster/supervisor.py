@@ -13,7 +13,7 @@ import sys
 import time
 from multiprocessing import AuthenticationError
 
-from minidist.cluster.handshake import Dismiss, Join, Launch, Welcome
+from minidist.cluster.handshake import Dismiss, Join, Kill, Launch, Welcome
 from minidist.cluster.launcher import Launcher
 from minidist.cluster.link import Link, cluster_key
 from minidist.common.errors import EngineError, InvalidArgument
@@ -59,6 +59,8 @@ def _serve(link: Link, port: int, key: str, model: str | None) -> bool:
                 link.send(files.fingerprint())
             elif isinstance(message, Launch) and launcher:
                 launcher.launch(message.ticket)
+            elif isinstance(message, Kill) and launcher:
+                launcher.kill()
             elif isinstance(message, Dismiss):
                 if message.refusal:
                     raise EngineError(f"The driver refused this worker: {message.refusal}")

@@ -84,14 +84,16 @@ class WorkerProcess:
             self.heartbeat.waiting = True
             work = self.inbox.get()  # The only wait with no deadline, and never inside a collective.
             self.heartbeat.waiting = False
-            if isinstance(work, LoadWeights):
+            if isinstance(work, PlanDelta):
+                results = worker.execute(decoder.decode(work))  # Only the last stage has any.
+                if results and assignment.rank % assignment.layout.tp == 0:  # Its ranks all sampled the same tokens.
+                    self.link.send(StepDone(assignment.replica, results))
+            elif isinstance(work, LoadWeights):
                 self.link.send(WeightsLoaded(reloader.load(work.updates)))
             elif isinstance(work, SwitchWeights):
                 self.link.send(reloader.switch(work.to_new))
-            elif not isinstance(work, PlanDelta):
+            else:
                 work()  # Blocks that have arrived, to be written between steps.
-            elif (results := worker.execute(decoder.decode(work))) and assignment.rank % assignment.layout.tp == 0:
-                self.link.send(StepDone(assignment.replica, results))
 
     def _listen(self) -> None:
         try:

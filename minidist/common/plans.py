@@ -45,9 +45,9 @@ class Chunk(NamedTuple):
     start: int  # The position of the first token. Everything before it is in the cache.
     tables: Tables
     sampling: Sampling | None = None  # Sample after the last known token, and after each draft token.
-    seq_id: int = 0
+    seq_id: int = 0  # By this the wire knows what it has sent already.
     num_drafts: int = 0  # It ends in this many draft tokens.
-    draft_input: "Chunk | None" = None  # What the draft model must compute before it fills the draft tokens in.
+    draft_input: "Chunk | None" = None  # What the draft model must compute first, in the blocks of our first table.
     extras: Extras | None = None
 
     @property

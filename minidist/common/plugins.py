@@ -24,6 +24,7 @@ class RunByRanks(dict[str, Callable[..., Any]]):
 
 
 ARCHITECTURES: dict[str, Callable[..., Any]] = {}
+BUILT_IN: dict[str, Callable[..., Any]] = {}  # Our own architectures, even those that a plugin has replaced.
 LOGITS_PROCESSORS = RunByRanks()
 LAYER_HOOKS = RunByRanks()
 SCHEDULING_POLICIES: dict[str, Policy] = {}
@@ -35,7 +36,8 @@ def register_architecture(name: str, describe: Callable[..., Any], *, like: str 
     `describe(config)` takes the config as a dict and returns a `ModelSpec`. With `like`, the name of a known
     architecture, it is called as `describe(config, spec)`, where `spec` is how that one reads the same config.
     """
-    ARCHITECTURES[name] = (lambda config: describe(config, ARCHITECTURES[like](config))) if like else describe
+    known = BUILT_IN if like == name else ARCHITECTURES
+    ARCHITECTURES[name] = (lambda config: describe(config, known[like](config))) if like else describe
 
 
 def register_logits_processor(name: str, process: Callable[..., Any]) -> None:

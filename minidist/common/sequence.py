@@ -28,7 +28,7 @@ class State(Enum):
 
 
 class Listener(Protocol):
-    """Receives a sequence's output, on the engine's thread."""
+    """Receives a sequence's output, on the engine's thread. It is the sequence's `Request`, in text/request.py."""
 
     def on_token(self, seq: "Sequence", token_id: int, logprobs: bytes | None) -> bool:
         """Return True to stop the sequence."""

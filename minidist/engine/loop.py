@@ -2,6 +2,7 @@
 
 The loop never waits for a particular step. A plan goes out, and its result comes back later as an event, among new
 requests and news of workers. So the same code drives one rank in this process, many in others, and a simulation.
+In this process, the step runs as its plan is sent.
 
 An update of the weights is a *barrier* in the order of arrivals. The router holds back every request that came after
 it, and the loop starts the update only once every request that came before it has ended. So no request is on any

@@ -143,7 +143,7 @@ class Scheduler:
             self.waiting.remove(seq)
             insort(self.running, seq, key=IN_ORDER)
             if seq.remote_kv:
-                self._pull_remote_kv(seq, start, step)
+                self._admit_for_transfer(seq, start, step)
                 continue
             self.cache.plan_snapshots(seq, start, candidates)
             self._begin_running(seq, start)
@@ -158,8 +158,8 @@ class Scheduler:
             return seq.num_tokens - 1
         return seq.num_computed if seq.state is State.SWAPPED else self.cache.match(seq)
 
-    def _pull_remote_kv(self, seq: Sequence, start: int, step: Step) -> None:
-        """In a split, it gets its blocks now, and is busy until a transfer has filled those that this cache lacks."""
+    def _admit_for_transfer(self, seq: Sequence, start: int, step: Step) -> None:
+        """In a split, it gets its blocks now, and is busy until `Split` has filled those that this cache lacks."""
         missing = self.cache.allocate(seq, start)
         step.transfers.append((seq, missing))
         seq.state = State.BUSY

@@ -52,11 +52,11 @@ class History:
 
 class Speculator:
     def __init__(
-        self, config: SpeculativeConfig, cache: KVCache, counters: Stats, rank: Ready, draft_context: int
+        self, config: SpeculativeConfig, cache: KVCache, counters: Stats, ready: Ready, draft_context: int
     ) -> None:
         """`draft_context` is the draft model's, or 0 if there is none."""
         self._config, self._cache, self._counters, self._draft_context = config, cache, counters, draft_context
-        self._rank = rank
+        self._ready = ready
         self._draft_cost = COST_PRIOR
         self._histories: WeakKeyDictionary[Sequence, History] = WeakKeyDictionary()
         self._drafted_keys: dict[int, bytes] = {}  # What the draft model's pool holds in each block.
@@ -80,11 +80,11 @@ class Speculator:
 
         A step reads the weights once. Each of its tokens adds some arithmetic, and reads its own keys and values.
         """
-        rank, reads = self._rank, len(step.chunks) / self._rank.tokens_per_read
-        for pool in rank.pools:
-            span = pool.kind.span(rank.block_size)
-            blocks = sum(min(chunk.end / rank.block_size, span) for chunk in step.chunks)
-            reads += blocks * pool.block_bytes / max(rank.weight_bytes, 1)
+        ready, reads = self._ready, len(step.chunks) / self._ready.tokens_per_read
+        for pool in ready.pools:
+            span = pool.kind.span(ready.block_size)
+            blocks = sum(min(chunk.end / ready.block_size, span) for chunk in step.chunks)
+            reads += blocks * pool.block_bytes / max(ready.weight_bytes, 1)
         return reads / (1 + reads)
 
     def update(self, step: Step, results: list[ChunkResult]) -> None:

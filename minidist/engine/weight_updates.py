@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import tempfile
+import threading
 from collections.abc import Mapping
 from concurrent import futures
 from pathlib import Path
@@ -26,16 +27,21 @@ class WeightUpdates:
     def __init__(self, engine: Engine, config: Json) -> None:
         self._engine, self._config = engine, config
         self._thread = futures.ThreadPoolExecutor(1)  # One update at a time, and each to its end, even after Ctrl-C.
+        self._order = threading.Lock()  # Updates must queue in the order of their barriers.
         self._folders: dict[str, set[str]] = {}  # Oldest first, each with the names of its tensors.
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
     def apply(self, weights: Any) -> None:
         if self._engine.options.listen and not isinstance(weights, str | os.PathLike):
             raise InvalidArgument("Across hosts, save the weights in a folder that every host can read, and give that.")
-        self._engine.raise_barrier()  # Here, and not after the slow saving, so that no later request slips past.
-        self._thread.submit(self._apply, weights).result()
+        with self._order:
+            update = self._thread.submit(self._apply, weights)  # First, since it fails once the main thread has ended.
+            self._engine.raise_barrier()  # Here, and not after the slow saving, so that no later request slips past.
+        update.result()
 
     def _apply(self, weights: Any) -> None:
+        with self._order:
+            pass  # Its barrier is now up.
         try:
             given = Path(weights).expanduser().absolute() if isinstance(weights, str | os.PathLike) else None
             tensors, adapter = _read_folder(given) if given else (_named_tensors(weights), [])

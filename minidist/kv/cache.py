@@ -41,7 +41,7 @@ class KVCache:
         and how the choices of one request share theirs.
         """
         size, keys = self.block_size, seq.reusable_keys(self.block_size)
-        first, last = self.groups[0], self.groups[-1]
+        first, last = self.groups[0], self.groups[-1]  # Attention comes first, and any recurrent state last.
         if seq.remote_kv:  # Its transfer brings any state, and whichever keys and values this cache lacks.
             start, last = first.num_resumable(keys) * size, first
         next_end = (start // size + 1) * size

@@ -58,7 +58,7 @@ class StateGroup(CacheGroup):
         elif on_host is not None:
             self.host.copy_up(on_host, own)
             self.host.release([on_host], self.keeps(seq))
-        return [0] if start and snapshot is None and on_host is None else []
+        return [0] if start and snapshot is None and on_host is None else []  # Its one block may be missing.
 
     def reach(self, seq: Sequence) -> float:
         """A chunk ends where a snapshot is due, since a step leaves only its last state."""

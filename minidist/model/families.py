@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from minidist.common.errors import InvalidArgument
-from minidist.common.plugins import ARCHITECTURES
+from minidist.common.plugins import ARCHITECTURES, BUILT_IN
 from minidist.common.spec import DeltaSpec, ExpertsSpec, ModelSpec, WeightNames
 from minidist.common.validation import Json
 from minidist.model.support import (
@@ -238,8 +238,8 @@ FAMILIES = {  # By model type: the name of transformers' class, and our descript
     "qwen3_vl_text": ("Qwen3VLTextModel", qwen3),  # For text, its three kinds of position are all the same.
     "smollm3": ("SmolLM3ForCausalLM", smollm3),
 }
-for _name, _describe in [*FAMILIES.values(), ("Gemma3ForConditionalGeneration", gemma3)]:
-    ARCHITECTURES.setdefault(_name, _describe)
+BUILT_IN.update(FAMILIES.values(), Gemma3ForConditionalGeneration=gemma3)
+ARCHITECTURES.update(BUILT_IN | ARCHITECTURES)  # A plugin may have been imported first.
 PARTLY_ROTATED = (phi3, qwen3_5, qwen3_5_moe)
 
 # Multimodal wrappers that add nothing to their text model's arithmetic. Any other runs through transformers' code.
@@ -257,7 +257,7 @@ def family(config: Json) -> Callable[[Json], ModelSpec] | None:
     """A plugin's goes by the class that the config lists. Ours go by the model type, as transformers' classes do."""
     listed = config.get("architectures") or []
     registered = next((ARCHITECTURES[name] for name in listed if name in ARCHITECTURES), None)
-    if "auto_classes" not in config or (registered and not _is_ours(registered)):
+    if "auto_classes" not in config or (registered and registered not in BUILT_IN.values()):
         return registered
     # A class that the model type does not have is a classifier, or code from the repository.
     if not registered and not set(listed) & set(config["auto_classes"]):
@@ -277,7 +277,7 @@ def describe(config: Json) -> ModelSpec:
     except KeyError as missing:
         raise InvalidArgument(f"The model's config.json has no {missing}, which its family needs.", "model") from None
     check_spec(spec)
-    if _is_ours(read):  # A plugin's turn comes after loading, since unread tensors say more about a mistake.
+    if read in BUILT_IN.values():  # A plugin's turn comes after loading, when unread tensors say more about a mistake.
         check_fields_honoured(config, spec)
         if read not in PARTLY_ROTATED:
             check_whole_heads_rotate(spec)
@@ -285,10 +285,6 @@ def describe(config: Json) -> ModelSpec:
     if config.get("text_config"):
         names = replace(names, unused=names.unused + NOT_TEXT)
     return replace(limit_context(spec, [spec.rope, *spec.ropes]), names=names)
-
-
-def _is_ours(read: object) -> bool:
-    return any(read is ours for _, ours in FAMILIES.values())
 
 
 def _rope(config: Json, settings: Json | None = None) -> dict[str, Any]:

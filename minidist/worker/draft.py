@@ -13,7 +13,7 @@ from minidist.worker.runner import ModelRunner
 from minidist.worker.sampler import row_after, sample
 
 
-def draft_and_check(
+def draft_then_run(
     chunks: list[Chunk],
     draft: ModelRunner | None,
     target: ModelRunner,

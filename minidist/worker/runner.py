@@ -18,7 +18,7 @@ from minidist.parallel.groups import Group
 from minidist.parallel.pipeline import receive_hidden, send_hidden
 from minidist.worker.graphs import Graphs
 
-# oneDNN compiles a kernel for each number of rows, so a CPU's step larger than the first is rounded up to the second.
+# oneDNN compiles a kernel for each number of rows, so past EXACT_ROWS a CPU pads a step to a multiple of ROUND_ROWS.
 EXACT_ROWS, ROUND_ROWS = 64, 16
 
 

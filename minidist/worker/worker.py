@@ -9,7 +9,7 @@ from torch import Tensor
 from minidist.common.plans import Chunk, ChunkResult, StepPlan
 from minidist.parallel.pipeline import pass_results_on
 from minidist.platform.devices import release_cached_memory, upload
-from minidist.worker.draft import draft_and_check
+from minidist.worker.draft import draft_then_run
 from minidist.worker.extras import after_layer, read_extras
 from minidist.worker.runner import ModelRunner
 from minidist.worker.sampler import Row, row_after, sample
@@ -25,7 +25,7 @@ class Worker:
         """A plan with no chunks has no result, and nor has a pipeline's stage before the last."""
         self.runner.copy(plan.copies)
         if any(chunk.draft_input for chunk in plan.chunks):
-            return draft_and_check(plan.chunks, self.draft, self.runner, self._run)
+            return draft_then_run(plan.chunks, self.draft, self.runner, self._run)
         return self._run(plan.chunks) if plan.chunks else None
 
     def _run(self, chunks: list[Chunk]) -> list[ChunkResult] | None:

@@ -20,7 +20,7 @@ import pytest
 
 from minidist import EngineError
 from minidist.cluster import launcher, link, supervisor, worker_process
-from minidist.cluster.handshake import Dismiss, Join, Launch, Listener
+from minidist.cluster.handshake import Dismiss, Join, Kill, Launch, Listener
 from minidist.cluster.link import Link
 from minidist.cluster.wire import Failure
 from minidist.common.options import EngineOptions
@@ -258,10 +258,14 @@ def test_a_supervisor_keeps_one_worker_and_ends_it_when_the_driver_is_lost(liste
     theirs.send(Launch("first"))
     theirs.send(Launch("second"))
     wait_until(lambda: len(launched) == 2 and is_gone(launched[0].pid), 10)
+    theirs.send(Kill())
+    wait_until(lambda: is_gone(launched[1].pid), 10)
+    theirs.send(Launch("third"))
+    wait_until(lambda: len(launched) == 3, 10)
     theirs.close()
     assert heard.get(timeout=30)[1] is None
     assert heard.get(timeout=30)[1] == Join(None, os.getpid())  # It has come back.
-    assert is_gone(launched[1].pid)
+    assert is_gone(launched[2].pid)
     listener.close()
     with pytest.raises(EngineError, match=r"No driver answered .* within 0.5 s"):
         supervising.result(30)

@@ -42,6 +42,14 @@ def test_a_request_behind_the_barrier_counts_as_waiting_and_can_be_aborted_at_on
         assert_matches(new, [after.result()])
 
 
+def test_an_update_that_cannot_be_queued_leaves_no_barrier(start, model):
+    with start() as llm:
+        llm._weight_updates._thread.shutdown()  # As Python does when the main thread ends before a trainer's.
+        with pytest.raises(RuntimeError, match="shutdown"):
+            llm.update_weights(model)
+        assert submitted(llm).wait(30)
+
+
 @pytest.mark.processes
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_requests_after_an_update_wait_for_it_while_a_replica_is_down(start, layout):

@@ -181,6 +181,12 @@ def as_llama():
     ARCHITECTURES.update(before)
 
 
+def test_a_plugin_can_adjust_one_of_our_own_architectures(start, model, as_llama):
+    as_llama("LlamaForCausalLM", max_positions=100)
+    with start(model) as llm:
+        assert llm.max_model_len == 100
+
+
 def test_gemma_2_described_as_a_llama_is_refused_with_its_unread_norms(start, tmp_path, as_llama):
     one_file(make_model("Gemma2", head_dim=8), tmp_path)
     as_llama("Gemma2ForCausalLM")
