@@ -139,7 +139,7 @@ def linear_layers(model: Any) -> str:
     """A pattern for all, the head too. peft refuses a Mamba's out_proj, and takes an MLP's to mean the experts' too."""
     names = [name for name, module in model.named_modules() if type(module).__name__ in ("Linear", "Conv1D")]
     skipped = ["mixer.out_proj", "mamba.out_proj"]
-    skipped += ["router.classifier"]  # LongCat never calls it, but reads its weight, so no training reaches its adapter.
+    skipped += ["router.classifier"]  # LongCat only reads its weight, so no training reaches its adapter.
     if any(".experts." in name for name in model.state_dict()):
         skipped += ["gate_proj", "up_proj", "down_proj", "w1", "w2", "w3", "gate"]
     return "|".join(name for name in names if not name.endswith(tuple(skipped)))

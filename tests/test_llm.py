@@ -85,6 +85,7 @@ def test_there_can_be_more_choices_than_slots(start):
     assert len({tuple(choice.token_ids) for choice in result.outputs}) == 5
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="Only GNU OpenMP is asked to end its threads.")
 def test_the_callers_idle_openmp_threads_end_when_it_submits(llm):
     def threads():
         return {thread.id for thread in psutil.Process().threads()}

@@ -176,7 +176,8 @@ def edit_config(folder, **changes):
 
 def edit_weights(folder, change, name="model.safetensors"):
     file = Path(folder, name)
-    save_file({key: tensor.clone() for key, tensor in change(load_file(file)).items()}, file, {"format": "pt"})
+    tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}  # Windows replaces no mapped file.
+    save_file({key: tensor.clone() for key, tensor in change(tensors).items()}, file, {"format": "pt"})
 
 
 def byte_tokenizer(template=TEMPLATE):

@@ -219,5 +219,5 @@ def solve(spec: ModelSpec, steps: list[tuple[Shape, float]]) -> list[float]:
 def _copy_rate() -> float:
     """A KV transfer on one host is four copies: out of the pool, into and out of a socket, and into the other pool."""
     source = np.ones(2**26, np.uint8)
-    began = time.monotonic()
-    return source.copy().nbytes / (time.monotonic() - began) / 4
+    began = time.perf_counter()
+    return source.copy().nbytes / (time.perf_counter() - began) / 4

@@ -222,6 +222,7 @@ def test_listening_needs_a_key_and_a_free_port(listen, monkeypatch):
         listen()
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Under Wine, psutil lists no sockets.")
 def test_by_default_the_key_is_random_and_all_listens_on_loopback(listen):
     listener, _ = listen(listen=None)
     assert listener.key not in (KEY, listen(listen=None)[0].key)

@@ -196,5 +196,5 @@ def test_a_launch_line_starts_a_server_with_our_options_that_answers(line, model
 
     monkeypatch.setattr(server, "serve", serve_one_client)
     cheaply = ["--port", "0", "--device", "cpu", "--no-worker-processes", "--max-queued-requests", "2"]
-    assert main([*shlex.split(line.replace("MODEL", model)), *cheaply]) == 0
+    assert main([*shlex.split(line.replace("MODEL", shlex.quote(model))), *cheaply]) == 0
     assert seen == LAUNCH_LINES[line] | {"name": "small" if "small" in line else model, "tokens": 3}

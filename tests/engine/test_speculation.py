@@ -1,20 +1,29 @@
 """Speculation changes no token and no log-probability."""
 
-import json
 import shutil
 from array import array
+from functools import partial
 from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from minidist import SamplingParams
 from minidist.engine.speculation import look_up
 from minidist.worker.runner import ModelRunner
 from tests import tiny
-from tests.tiny import assert_idle, assert_matches, greedy, prompts, save_model, seeded, tokens
+from tests.tiny import (
+    assert_idle,
+    assert_matches,
+    edit_config,
+    edit_weights,
+    greedy,
+    prompts,
+    save_model,
+    seeded,
+    tokens,
+)
 
 FEW_TOKENS = dict.fromkeys(b"abc", 30)  # A random model repeats itself only if it has few tokens to choose from.
 TIGHT = {"num_device_blocks": 8, "num_cpu_blocks": 4, "max_num_batched_tokens": 24, "plugins": ["tests.faults"]}
@@ -24,11 +33,9 @@ TIGHT = {"num_device_blocks": 8, "num_cpu_blocks": 4, "max_num_batched_tokens": 
 def draft(model, tmp_path_factory):
     """The model with a little noise, and a shorter context."""
     folder = shutil.copytree(model, tmp_path_factory.mktemp("draft"), dirs_exist_ok=True)
-    weights, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
-    noisy = {name: weight + 0.01 * torch.randn(weight.shape, generator=generator) for name, weight in weights.items()}
-    save_file(noisy, folder / "model.safetensors", metadata={"format": "pt"})
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 80}))
+    noise = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    edit_weights(folder, lambda weights: {name: each + 0.01 * noise(each.shape) for name, each in weights.items()})
+    edit_config(folder, max_position_embeddings=80)
     return str(folder)
 
 

@@ -121,7 +121,8 @@ def test_a_quantized_layer_agrees_with_its_reference(name, kind, dtype, inputs, 
     weight = quantize(random_weight(421, inputs, dtype), name)
     layer = make_linear(weight, dtype)
     assert type(layer) is kind and not caplog.text
-    assert layer.nbytes < 1.05 * weight.nbytes
+    own = 8 * 421 if kind is KleidiInt4Linear else 0  # Its format adds a sum and a bias to each row.
+    assert layer.nbytes - own < 1.05 * weight.nbytes
     most = kind.FEW_ROWS if kind is Int4Linear else 100  # Beyond those it rounds more, which a test below bounds.
     for rows in (count for count in (1, 3, 9, 40, 100) if count <= most):
         x = torch.randn(rows, 2 * inputs).to(dtype)[:, :inputs]

@@ -50,7 +50,7 @@ class NewerNccl(OlderNccl):
 @pytest.mark.parametrize(("nccl", "card"), [(OlderNccl, "the current one"), (NewerNccl, 3)])
 def test_an_nccl_group_is_told_its_card_where_torch_would_choose_by_rank(monkeypatch, nccl, card):
     monkeypatch.setattr(dist, "ProcessGroupNCCL", nccl, raising=False)
-    monkeypatch.setattr(Rendezvous, "_store", lambda *_: dist.HashStore())
+    monkeypatch.setattr(Rendezvous, "_store", lambda *_: None)
     rendezvous = Rendezvous("127.0.0.1", 0, "127.0.0.1")
     group = rendezvous.nccl("the second replica", 1, 2, Heartbeat(), torch.device("cuda", 3))
     assert (group.rank, group.size, group._backend.card) == (1, 2, card)

@@ -1,6 +1,7 @@
 """The real `openai` client against a real server."""
 
 import json
+import time
 import tracemalloc
 
 import psutil
@@ -144,7 +145,9 @@ def test_metrics_count_what_was_served_and_the_log_holds_no_prompt(server, caplo
     assert (gained["time_to_first_token_seconds_count"], gained["inter_token_latency_seconds_count"]) == (1, 4)
     assert (gained["request_queue_time_seconds_count"], gained["e2e_request_latency_seconds_count"]) == (1, 1)
     parts = gained["time_to_first_token_seconds_sum"] + gained["inter_token_latency_seconds_sum"]
-    assert 0 < gained["request_queue_time_seconds_sum"] < parts <= gained["e2e_request_latency_seconds_sum"]
+    assert parts <= gained["e2e_request_latency_seconds_sum"]
+    if time.get_clock_info("monotonic").resolution < 1e-3:  # Before Python 3.13, Windows' clock ticks every 16 ms.
+        assert 0 < gained["request_queue_time_seconds_sum"] < parts
     assert server.call("/forged%0AERROR")[0] == 404
     wait_until(lambda: r"'/forged\nERROR' 404" in caplog.text)
     assert "my secret" not in caplog.text and "/metrics" not in caplog.text

@@ -14,7 +14,7 @@ from minidist.model.loading.files import find_model, read_json
 from minidist.model.loading.matrices import WeightReader
 from minidist.model.loading.quantization_config import bytes_per_weight, stored_bits
 from minidist.model.support import check_fields_honoured, text_fields
-from minidist.ops.packed import ON_X86
+from minidist.ops.packed import HAS_FBGEMM, ON_X86
 from minidist.ops.pick_linear import keeps_16_bits
 from minidist.parallel.groups import Group
 from minidist.parallel.tensor import Shard
@@ -35,7 +35,9 @@ def expected_weight_bytes(assignment: Assignment, device: torch.device, dtype: t
         spec.quantization_config, assignment.options.rounding, 2 if stays_narrow else dtype.itemsize
     )
     # On x86 a layer has a layout of its own, so a tied head is a second copy of the embedding.
-    has_copy = spec.tied_embeddings and assignment.layout.pp == 1 and device.type == "cpu" and ON_X86 and tuned()
+    is_widened = stays_narrow and not HAS_FBGEMM and not assignment.options.rounding  # It is then used as it is.
+    is_laid_out = device.type == "cpu" and ON_X86 and tuned() and not is_widened
+    has_copy = spec.tied_embeddings and assignment.layout.pp == 1 and is_laid_out
     return int((shard.num_parameters + has_copy * spec.embedding_parameters // assignment.layout.tp) * width)
 
 
