@@ -2,6 +2,7 @@
 
 import math
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
