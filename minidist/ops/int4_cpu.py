@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from minidist.ops.int8_cpu import dtype_for_integers, integer_product, to_bytes
-from minidist.ops.packed import ON_X86
+from minidist.ops.packed import HAS_VNNI, ON_X86
 from minidist.ops.quantized import TunedLinear, offsets, pad_rows, scales_and_offsets
 from minidist.ops.weight import Weight, largest, split_nibbles
 
@@ -24,6 +24,7 @@ class Int4Linear(TunedLinear):
     format, copied = "int4", True
     tokens_per_read = 4 if BLOCK == 64 else 2
     FEW_ROWS = 0 if sys.platform == "win32" else 40  # torch for Windows has only a slow, plain kernel.
+    MOST_STEPS = 127 if HAS_VNNI else 63.5  # Of a row as int8. AVX2's sums of two products must not overflow.
     SLAB = 1024  # Outputs to unpack at a time.
 
     def keep(self, weight: Weight) -> None:
@@ -31,9 +32,8 @@ class Int4Linear(TunedLinear):
         self._outputs, self._group_size = len(weight.data), weight.columns // weight.scale.shape[1]
         self._packed = torch.cat([_pack(pad_rows(rows, BLOCK)) for rows in weight.data.split(self.SLAB)])
         self._scales = scales_and_offsets(weight, BLOCK)
-        # As int8, a row stays within 64, so that AVX2's sums of two products cannot overflow.
         scale, offset = self._scales.float().unbind(-1)
-        self._steps = largest(torch.cat([offset - 8 * scale, offset + 7 * scale]).T).flatten() / 63.5
+        self._steps = largest(torch.cat([offset - 8 * scale, offset + 7 * scale]).T).flatten() / self.MOST_STEPS
         self.nbytes += self._packed.nbytes + self._scales.nbytes + self._steps.nbytes
 
     def multiply(self, x: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from minidist.platform.devices import cpu_has
 # row already runs at the speed of memory, and padding only costs time.
 LIKE_ZEN_4 = cpu_has("avx512_bf16") and not cpu_has("avx_vnni")
 LEAST_ROWS = 6 if LIKE_ZEN_4 else 0
+HAS_VNNI = any(map(cpu_has, ("avx512_vnni", "avx_vnni", "amx_int8")))  # It multiplies bytes in one instruction.
 ON_X86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 HAS_FBGEMM = ON_X86 and "fbgemm" in torch.backends.quantized.supported_engines  # torch for Windows has only oneDNN.
 

@@ -10,7 +10,7 @@ from minidist.ops import quantized_cuda
 from minidist.ops.int4_cpu import Int4Linear, KleidiInt4Linear
 from minidist.ops.int8_cpu import FbgemmInt8Linear, OnednnInt8Linear, WideningInt8Linear
 from minidist.ops.linear import Linear
-from minidist.ops.packed import HAS_FBGEMM, LIKE_ZEN_4, ON_X86, HalfLinear, PackedLinear, fits_half
+from minidist.ops.packed import HAS_FBGEMM, HAS_VNNI, LIKE_ZEN_4, ON_X86, HalfLinear, PackedLinear, fits_half
 from minidist.ops.probe import agrees
 from minidist.ops.quantized import QuantizedLinear, TunedLinear, WideningInt4Linear
 from minidist.ops.weight import Weight, quantize
@@ -60,8 +60,7 @@ def tuned_layers(device: torch.device) -> list[type[TunedLinear]]:
     """Those that this device should be able to run, the fastest first. Only if one of them fails is that logged."""
     offered: dict[type[TunedLinear], bool]
     if device.type == "cpu":
-        has_vnni = any(map(cpu_has, ("avx512_vnni", "avx_vnni", "amx_int8")))
-        beats_fbgemm = has_vnni and not LIKE_ZEN_4  # There it gains as much on a prompt as it loses on every decode.
+        beats_fbgemm = HAS_VNNI and not LIKE_ZEN_4  # There it gains as much on a prompt as it loses on every decode.
         offered = {
             OnednnInt8Linear: ON_X86 and (beats_fbgemm or not HAS_FBGEMM),
             FbgemmInt8Linear: HAS_FBGEMM,

@@ -3,8 +3,7 @@
 A scale for the tensor, for a row or for a block is the same thing, repeated. So is an ordinary matrix, with no scale.
 """
 
-import math
-from functools import cache
+from functools import cache, reduce
 from typing import NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ FP8_MAX = 448
 SMALLEST_PEAK = 1e-20
 NIBBLES = torch.uint8  # Two 4-bit numbers a byte, each plus 8. The low halves are a row's first half.
 GROUP_SIZES = (256, 128, 64, 32)  # Those that torch's 4-bit ops take.
-INT4_RANGE = 0.97  # The share of a group's range that its levels span. That clips its ends, but rounds the rest finer.
+INT4_RANGES = (1, 0.94, 0.88)  # Shares of a group's range. A narrower one clips its ends, but rounds the rest finer.
 
 
 class Weight(NamedTuple):
@@ -153,24 +152,24 @@ def _to_fp8(wide: Tensor, run: int) -> tuple[Tensor, ...]:
 
 
 def _to_int4(wide: Tensor, run: int) -> tuple[Tensor, ...]:
-    """Each group's 16 levels span its range, and are shifted by part of a step to where they leave the least error."""
+    """Each group's 16 levels span whichever of a few ranges leaves the least error, and are moved by its mean."""
     groups = rotate(wide, run).view(len(wide), -1, run)
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     middle = (low + high) / 2
-    span = ((high - low) * INT4_RANGE).clamp_min_(SMALLEST_PEAK).maximum(middle.abs() / 8)
-    scale = (span / 15).bfloat16().float()  # As the kernels keep it.
-    steps = groups.div_(scale)
+    step = (high - low).clamp_min_(SMALLEST_PEAK).maximum(middle.abs() / 8) / 15
+    groups -= middle
 
-    def closeness(shift: float) -> Tensor:
-        """How much nearer than by chance the numbers lie to levels with this shift."""
-        moved = steps - shift
-        return run / 4 - moved.sub_(moved.round()).abs_().sum(-1, keepdim=True)
+    def tried(share: float) -> Tensor:
+        """The error, the scale, and the mean of what the levels leave, in steps."""
+        scale = (step * share).bfloat16().float()  # As the kernels keep it.
+        steps = groups / scale
+        left = steps.sub_(steps.floor().clamp_(-8, 7))
+        mean = left.mean(-1, keepdim=True)
+        return torch.stack([left.sub_(mean).norm(dim=-1, keepdim=True) * scale, scale, mean])
 
-    # That is nearly a sine wave in the shift. Two samples give its phase, and so its peak, with no search.
-    shift = torch.atan2(closeness(0.25), closeness(0)) / math.tau
-    lowest = (middle / scale - 7.5 - shift).round_() + shift  # The first level, in steps.
-    levels = steps.add_(0.5 - lowest).clamp_(0, 15).to(torch.int8)
-    return to_nibbles(levels.sub_(8).flatten(1)), scale.flatten(1), (-8 - lowest).flatten(1)
+    _, scale, mean = reduce(lambda best, new: best.where(best[0] <= new[0], new), map(tried, INT4_RANGES))
+    levels = groups.div_(scale).floor_().clamp_(-8, 7).to(torch.int8)
+    return to_nibbles(levels.flatten(1)), scale.flatten(1), (-mean - middle / scale).flatten(1)
 
 
 def largest(x: Tensor) -> Tensor:

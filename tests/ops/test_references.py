@@ -135,8 +135,8 @@ def test_a_quantized_layer_agrees_with_its_reference(name, kind, dtype, inputs, 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_with_vnni_a_large_matrix_gets_onednns_product_but_not_on_zen_4(dtype, monkeypatch, caplog):
     """Without VNNI the product is slower, but gives the same sums, since no pair of weights can saturate it."""
-    for module in (pick_linear, int8_cpu):
-        monkeypatch.setattr(module, "cpu_has", lambda feature: feature in ("avx512_vnni", "avx512_bf16"))
+    monkeypatch.setattr(pick_linear, "HAS_VNNI", True)
+    monkeypatch.setattr(int8_cpu, "cpu_has", lambda feature: feature == "avx512_bf16")
     monkeypatch.setattr(OnednnInt8Linear, "LEAST_WEIGHTS", 50_000)
     monkeypatch.setattr(pick_linear, "LIKE_ZEN_4", True)
     assert type(make_linear(quantize(random_weight(421, 192, dtype), "int8"), dtype)) is INT8
@@ -173,13 +173,16 @@ def test_a_card_is_offered_only_the_kernels_that_it_has(capability, kinds, monke
     assert pick_linear.tuned_layers(torch.device("mps")) == [WideningInt4Linear]
 
 
-def test_shifting_a_groups_levels_leaves_less_error_than_spanning_its_range():
+def test_a_groups_levels_leave_no_mean_error_and_less_error_than_spanning_its_range():
     data = torch.randn(2000, 64)
     ours = rotate(widen(quantize(Weight(data), "int4"), slice(None), torch.float32), 64)
     data = rotate(data, 64)
     low, high = data.aminmax(dim=1, keepdim=True)
-    step = (high - low) / 15
-    assert error(ours, data) < 0.95 * error(((data - low) / step).round() * step + low, data)
+    step = ((high - low) / 15).bfloat16().float()
+    first = (low + high) / 2 - 7.5 * step
+    spanned = ((data - first) / step).round() * step + first
+    assert ((ours - data).norm(dim=1) <= (spanned - data).norm(dim=1) + 1e-5).all()
+    assert (ours - data).mean(1).abs().max() < 1e-5
 
 
 @pytest.mark.parametrize(("name", "tolerance"), [("int8", 0.012), ("fp8", 0.035), ("int4", 0.09)])
@@ -206,7 +209,7 @@ def test_a_large_float32_layer_is_exact(shape):
 def test_padding_few_rows_for_onednn_changes_no_row(monkeypatch):
     if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         pytest.skip("oneDNN has no bfloat16 on this CPU.")
-    monkeypatch.setattr("minidist.ops.packed.cpu_has", lambda feature: feature == "avx512_bf16")
+    monkeypatch.setattr("minidist.ops.packed.LEAST_ROWS", 6)
     weight, x = random_weight(96, 64, torch.bfloat16), torch.randn(4, 64).bfloat16()
     layer = PackedLinear(weight)
     for rows in (1, 2, 3):
