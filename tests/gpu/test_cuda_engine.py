@@ -17,9 +17,10 @@ BATCH = prompts(3, 41, 50)
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen2", "qwen3-moe", "qwen3.5"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("float16", 0.1)])
 def test_a_family_matches_the_reference_through_swap(start, tmp_path, family, dtype, tolerance):
-    folder = save_model(tmp_path, family, **{"num_experts_per_tok": 4} if "moe" in family else {})  # No routing flips.
-    params = greedy(30, prompt_logprobs=1)
-    blocks = 5 if family == "qwen2" else 9  # Its windowed layers need few.
+    # With every expert active, no routing flips. A narrow window would need so few blocks that nothing swaps.
+    changes = {"qwen3-moe": {"num_experts_per_tok": 4}, "qwen2": {"sliding_window": 40}}
+    folder, params = save_model(tmp_path, family, **changes.get(family, {})), greedy(30, prompt_logprobs=1)
+    blocks = 5 if family == "qwen2" else 9
     with start(folder, dtype=dtype, num_device_blocks=blocks) as llm:
         assert_matches(folder, llm.generate(BATCH, params), tolerance, params)
         assert llm.stats().swap_outs
