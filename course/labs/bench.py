@@ -110,8 +110,8 @@ class Bench:
         token_ms = 2 * sum(matrix.numel() for matrix in self.matrices) / operations_per_ms
         bytes_per_ms = self.weight_bytes / read_ms
         print(
-            f"One core here reads {bytes_per_ms / 1e6:.1f} GB and does {operations_per_ms / 1e6:.0f} billion "
-            f"operations in a second.\nSo reading the {self.weight_bytes / MB:.0f} MB of weights takes "
+            f"One core here reads {bytes_per_ms / 1e6:.1f} GB a second, or does {operations_per_ms / 1e6:.0f} billion "
+            f"operations a second.\nSo reading the {self.weight_bytes / MB:.0f} MB of weights takes "
             f"R = {read_ms:.0f} ms, and one token's arithmetic A = {token_ms:.1f} ms.\n"
         )
         return Roofline(bytes_per_ms, read_ms, token_ms)
