@@ -76,6 +76,7 @@ def test_what_the_hub_answers_for_the_weights_is_the_cause_that_is_given(tmp_pat
         url = f"http://127.0.0.1:{hub.server_port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
         monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", url)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 30)
         monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda seconds: None)
         with pytest.raises(ValueError, match="has no model.safetensors" if status == 404 else f"{status}.*own reason"):
             ModelFiles(folder, folder).fetch_weights()

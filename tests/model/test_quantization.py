@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load
 
 from minidist.common.errors import InvalidArgument
 from minidist.model.loading.matrices import WeightReader
@@ -154,7 +154,7 @@ def test_8_bits_with_a_scale_for_each_row_or_tensor_match_their_dequantized_refe
     quantized = save_model(tmp_path / "quantized", attention_bias=True)
     dequantized = shutil.copytree(quantized, tmp_path / "dequantized")
     stored, widened = {}, {}
-    for key, weight in load_file(Path(quantized, "model.safetensors")).items():
+    for key, weight in load(Path(quantized, "model.safetensors").read_bytes()).items():  # Not mapped, for Windows.
         if key.endswith("_proj.weight") and "1.self_attn.v" not in key:  # One module is left out, as "ignore" can.
             peak = weight.abs().amax(1, keepdim=True) if len(scale_shape) == 2 else weight.abs().max().view(scale_shape)
             scale = peak / (127 if dtype == torch.int8 else 448)
