@@ -147,8 +147,9 @@ def test_a_step_is_timed_from_the_one_before_unless_the_replica_was_idle():
     assert [seconds for _, seconds in clock.steps] == [10, 10, 5]
 
 
-def test_a_probe_has_steps_that_mix_prompts_with_decodes(llm):
-    shapes = [shape for shape, _ in time_steps(llm, [Probe(3, 5, 56, 8)])]
+def test_a_probe_has_steps_that_mix_prompts_with_decodes(start):
+    with start(speculative_config={"method": "none"}) as llm:  # As in a profile. Draft tokens would pass for a prompt.
+        shapes = [shape for shape, _ in time_steps(llm, [Probe(3, 5, 56, 8)])]
     assert sum(shape.prompts for shape in shapes) == 15
     assert any(shape.prompts and shape.decode_context for shape in shapes)
 
