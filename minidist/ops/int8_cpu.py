@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minidist.ops.packed import HAS_FBGEMM, LEAST_ROWS, bare
-from minidist.ops.quantized import TunedLinear
+from minidist.ops.quantized import TunedLinear, pad_rows
 from minidist.ops.weight import SMALLEST_PEAK, Weight, hadamard, largest
 from minidist.platform.devices import cpu_has
 
@@ -79,7 +79,7 @@ class OnednnInt8Linear(IntegerLinear):
     def product(self, x: Tensor, step: float) -> Tensor:
         rows, rounded = len(x), to_bytes(x if step == 1 else x.div_(step))
         if rows < LEAST_ROWS:
-            rounded = F.pad(rounded, (0, 0, 0, LEAST_ROWS - rows))
+            rounded = pad_rows(rounded, LEAST_ROWS)
         return integer_product(rounded, step, self._packed, self._scale, x.dtype)[:rows]
 
 

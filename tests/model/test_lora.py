@@ -129,9 +129,9 @@ def test_a_relative_base_is_the_one_above_the_adapter_wherever_the_engine_starts
     with start(adapter) as llm:
         generate_and_compare(llm, trained, lengths=[9])
     monkeypatch.chdir(tmp_path / "elsewhere")
-    with pytest.raises(ValueError, match=r"elsewhere.base or .*project.base"):
+    with pytest.raises(ValueError, match=r"elsewhere[/\\]base or .*project[/\\]base"):
         start(adapter)
-    with pytest.raises(ValueError, match=r"could be .*elsewhere.base.*whole path"):
+    with pytest.raises(ValueError, match=r"could be .*elsewhere[/\\]base.*whole path"):
         start(shutil.copytree(adapter, tmp_path / "moved"))
 
 

@@ -34,8 +34,8 @@ def expected_weight_bytes(assignment: Assignment, device: torch.device, dtype: t
     width = bytes_per_weight(
         spec.quantization_config, assignment.options.rounding, 2 if stays_narrow else dtype.itemsize
     )
-    # On x86 a layer has a layout of its own, so a tied head is a second copy of the embedding.
     is_widened = stays_narrow and not HAS_FBGEMM and not assignment.options.rounding  # It is then used as it is.
+    # On x86 a layer has a layout of its own, so a tied head is a second copy of the embedding.
     is_laid_out = device.type == "cpu" and ON_X86 and tuned() and not is_widened
     has_copy = spec.tied_embeddings and assignment.layout.pp == 1 and is_laid_out
     return int((shard.num_parameters + has_copy * spec.embedding_parameters // assignment.layout.tp) * width)
